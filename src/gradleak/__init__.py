@@ -1,0 +1,51 @@
+"""Finds the line that leaks memory in a PyTorch run, and says how to fix it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradleak.callback import LeakMonitor
+    from gradleak.check import check_function
+    from gradleak.errors import LeakError, LeakWarning
+    from gradleak.inspection import inspect_graph
+    from gradleak.report.finding import Finding
+    from gradleak.report.report import Report
+    from gradleak.std import CustomStd, custom_std
+    from gradleak.watcher import Watcher
+
+__all__ = [
+    "CustomStd",
+    "Finding",
+    "LeakError",
+    "LeakMonitor",
+    "LeakWarning",
+    "Report",
+    "Watcher",
+    "check_function",
+    "custom_std",
+    "inspect_graph",
+]
+
+# Every Trainer imports this package through an entry point, so names load on first use.
+_HOMES = {
+    "CustomStd": "std",
+    "Finding": "report.finding",
+    "LeakError": "errors",
+    "LeakMonitor": "callback",
+    "LeakWarning": "errors",
+    "Report": "report.report",
+    "Watcher": "watcher",
+    "check_function": "check",
+    "custom_std": "std",
+    "inspect_graph": "inspection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradleak' has no attribute {name!r}")
+    return getattr(import_module(f"gradleak.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

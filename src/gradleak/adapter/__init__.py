@@ -1,0 +1,1 @@
+"""What LeakMonitor needs from Lightning: ranks, loggers and halting."""

@@ -1,0 +1,8 @@
+"""How the command ends."""
+
+BAD_INPUT = 2
+HALTED = 3
+
+
+class BadInput(Exception):  # noqa: N818
+    """Ends the command with a short message and no traceback."""

@@ -1,0 +1,79 @@
+"""`gradleak fit`: LightningCLI, with short errors and an exit status for a halt."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.cli import LightningCLI
+
+from gradleak.callback import LeakMonitor
+from gradleak.cli.config_file import checked_config
+from gradleak.cli.errors import HALTED, BadInput
+from gradleak.errors import LeakError
+from gradleak.messages import say
+
+_MOST_LINES = 4
+_LONGEST_LINE = 300
+# What jsonargparse says about the members of a Union that the value was never meant to be.
+_NOISE = re.compile(
+    r"Does not validate against any of the Union|^Subtypes:|^Errors:|^Given value|Expected a <class '(NoneType|list)'>"
+    r"|Not a valid subclass of|^Subclass types expect|^- ?(a class path|a dict with|a dict without)|^Got value"
+)
+
+
+class _Cli(LightningCLI):
+    is_training = False
+
+    def before_fit(self) -> None:
+        self.is_training = True
+        if not self.monitors() and self.trainer.is_global_zero:
+            say("gradleak: this run has no LeakMonitor. An overlay must use `callbacks+:`, and be the last --config.")
+
+    def monitors(self) -> list[LeakMonitor]:
+        return [one for one in self.trainer.callbacks if isinstance(one, LeakMonitor)]  # type: ignore[attr-defined]
+
+
+def fit(words: Sequence[str]) -> int:
+    # A console script's own folder comes first on the path, and not the one that it is run from.
+    sys.path.insert(0, os.getcwd())
+    arguments = ["fit", *_with_checked_configs(words)]
+    options: dict[str, Any] = {"prog": "gradleak", "exit_on_error": False, "fit": {"exit_on_error": False}}
+    cli = _Cli.__new__(_Cli)
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+    try:
+        # Its constructor also trains, and `cli` is needed to tell an error before that from one during it.
+        _Cli.__init__(cli, args=arguments, parser_kwargs=options, save_config_kwargs={"overwrite": True})
+    except LeakError as error:
+        if cli.trainer.is_global_zero:
+            print(error, file=sys.stderr)
+        return HALTED
+    except (argparse.ArgumentError, ValueError, TypeError, KeyError, OSError, MisconfigurationException) as error:
+        if cli.is_training:
+            raise
+        raise BadInput(_shortened(str(error))) from None
+    return HALTED if any(monitor.report.halted for monitor in cli.monitors()) else 0
+
+
+def _with_checked_configs(words: Sequence[str]) -> Iterator[str]:
+    is_config = False
+    for word in words:
+        if is_config:
+            yield checked_config(word)
+        elif word.startswith("--config="):
+            yield from ("--config", checked_config(word.partition("=")[2]))
+        else:
+            yield word
+        is_config = not is_config and word in ("--config", "-c")
+
+
+def _shortened(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    telling = [line.removeprefix("- ") for line in lines if not _NOISE.search(line)] or lines
+    return "\n  ".join(line[:_LONGEST_LINE] for line in list(dict.fromkeys(telling))[:_MOST_LINES])

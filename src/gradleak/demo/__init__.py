@@ -1,0 +1,1 @@
+"""`gradleak demo`: a leaky model and its corrected twin."""

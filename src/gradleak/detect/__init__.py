@@ -1,0 +1,1 @@
+"""Trends, budgets and schedules: pure functions of numbers, without torch."""

@@ -1,0 +1,92 @@
+"""The budget: how much sustained growth a run may have before it is confirmed, whatever its kind."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, NamedTuple
+
+from gradleak.detect.trend import SHORTEST_SPAN, Growth
+from gradleak.detect.trends import MEASURES, MIB, Trends
+
+_SHARE_OF_FREE = 0.8
+# Less than this never spends the default budget: on a machine that others have filled, this run is not the cause.
+_LEAST_DEFAULT = 16 * MIB
+# Early enough for two censuses before the budget is spent.
+_SHARE_THAT_PRESSES = 0.4
+_GUARDED = ("gpu_allocated", "host_heap", "anonymous")
+
+
+class Pressure(NamedTuple):
+    """Sustained growth that has used much of its budget."""
+
+    measure: str
+    growth: Growth
+    limit: float
+    headroom: float | None
+    is_default: bool
+
+    def is_spent(self, share: float, steps_left: float) -> bool:
+        """Whether `share` of the growth is enough to confirm it, if it can go on for `steps_left` more."""
+        if self.growth.total * share < self.limit:
+            return False
+        return not self.is_default or self.growth.rate * steps_left > (self.headroom or 0.0)
+
+
+def steps_to_oom(headroom: float | None, bytes_per_step: float) -> int | None:
+    return None if headroom is None or bytes_per_step <= 0 else int(headroom / bytes_per_step)
+
+
+class Budget:
+    """
+    Args:
+        headroom: Gives the bytes free above a step's peak, on the GPU if passed True and else on the host.
+        reaction_steps: How long a halt takes to reach every rank.
+    """
+
+    def __init__(self, max_growth: int | None, headroom: Callable[[bool], float | None], reaction_steps: int) -> None:
+        self._max_growth = max_growth
+        self._headroom = headroom
+        self._reaction_steps = reaction_steps
+        self._first_look = _SHARE_THAT_PRESSES * (max_growth or _LEAST_DEFAULT)
+        self._looked_at = dict.fromkeys(_GUARDED, 0.0)
+        self._stride = dict.fromkeys(_GUARDED, self._first_look)
+
+    def pressure(self, trends: Trends) -> Pressure | None:
+        """The measure that is nearest to its limit. Costs three comparisons unless one has climbed further."""
+        worst = None
+        for name in _GUARDED:
+            height = trends.floors[name].above_lowest()
+            if height < self._looked_at[name]:
+                self._looked_at[name] = height
+            elif height - self._looked_at[name] >= self._stride[name]:
+                found = self._look(name, height, trends)
+                if found and (worst is None or _urgency(found) > _urgency(worst)):
+                    worst = found
+        return worst
+
+    def limit(self, grown: float, rate: float, headroom: float | None) -> float:
+        if self._max_growth is not None:
+            return self._max_growth
+        if headroom is None:
+            return math.inf
+        free = headroom + grown
+        # Sooner if the rest would be gone before every rank could stop, but never before half.
+        in_time = max(free / 2, free - rate * (self._reaction_steps + 1))
+        return max(_LEAST_DEFAULT, min(_SHARE_OF_FREE * free, in_time))
+
+    def _look(self, name: str, height: float, trends: Trends) -> Pressure | None:
+        headroom = self._headroom(MEASURES[name].on_gpu)
+        growth = trends.floors[name].growth(SHORTEST_SPAN)
+        grown, rate = (growth.total, growth.rate) if growth else (0.0, 0.0)
+        limit = self.limit(grown, rate, headroom)
+        self._looked_at[name] = height
+        self._stride[name] = min(limit, 64 * 1024 * MIB) / 100
+        if growth is None or grown < _SHARE_THAT_PRESSES * limit:
+            return None
+        return Pressure(name, growth, limit, headroom, self._max_growth is None)
+
+
+def _urgency(pressure: Pressure) -> tuple[bool, bool, float]:
+    """A spent budget first. Then a live measure, which says more about the cause than resident memory does."""
+    used = pressure.growth.total / pressure.limit
+    return used >= 1, MEASURES[pressure.measure].live, used

@@ -1,0 +1,46 @@
+"""When to take a census: at doubling intervals, and sooner when a measure starts or stops rising."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from gradleak.detect.trend import Growth
+
+_FIRST_CENSUS = 4
+_LONGEST_GAP = 32
+_LONGEST_COOLDOWN = 8
+"""Both in multiples of `patience`."""
+
+
+class Schedule:
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+        self.short_gap = self._gap = self._cooldown = math.ceil(patience / 4)
+        self.due = min(_FIRST_CENSUS, self.short_gap + 1)
+        self._rates: dict[str, float] = {}
+        self._fastest: dict[str, float] = {}
+        self._quiet_until = 0
+
+    def census_taken(self, step: int, has_leads: bool) -> None:
+        self._gap = self.short_gap if has_leads else min(2 * self._gap, _LONGEST_GAP * self._patience)
+        self.due = step + self._gap
+
+    def hurry(self, step: float) -> None:
+        if step < self.due:
+            self.due = math.ceil(step)
+
+    def see_trends(self, step: int, rising: Mapping[str, Growth], has_suspects: bool) -> None:
+        rates = {name: growth.rate for name, growth in rising.items()}
+        started = any(rate > 2 * self._rates.get(name, 0.0) for name, rate in rates.items())
+        stopped = has_suspects and any(name not in rates for name in self._rates)
+        unprecedented = any(rate > 4 * self._fastest.get(name, 0.0) for name, rate in rates.items())
+        # A sawtooth starts and stops for ever, so each reaction waits longer than the last.
+        if not (unprecedented or ((started or stopped) and step >= self._quiet_until)):
+            return
+        self._rates = rates
+        self._fastest.update({name: max(rate, self._fastest.get(name, 0.0)) for name, rate in rates.items()})
+        self._quiet_until = step + self._cooldown
+        self._cooldown = min(2 * self._cooldown, _LONGEST_COOLDOWN * self._patience)
+        self._gap = math.ceil(self.short_gap / 2)
+        self.hurry(step)

@@ -1,0 +1,38 @@
+"""Which step an autograd node was made in, from its sequence number."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right
+
+_MOST_POINTS = 1024
+
+
+class Timeline:
+    """Exact for recent steps, and interpolated for old ones so that its size is bounded."""
+
+    def __init__(self, first_number: int) -> None:
+        self.first_number = first_number
+        self._steps = array("q", [0])
+        self._ends = array("q", [first_number])
+
+    def add(self, step: int, next_number: int) -> None:
+        if len(self._steps) >= _MOST_POINTS:
+            del self._steps[1 : _MOST_POINTS // 2 : 2], self._ends[1 : _MOST_POINTS // 2 : 2]
+        self._steps.append(step)
+        self._ends.append(next_number)
+
+    def step_of(self, number: int) -> int:
+        """Counted from 1. Nodes from before the run give 0."""
+        index = bisect_right(self._ends, number)
+        if index == 0:
+            return 0
+        if index == len(self._ends):
+            return self._steps[-1] + 1
+        steps, numbers = self._steps[index] - self._steps[index - 1], self._ends[index] - self._ends[index - 1]
+        return self._steps[index - 1] + 1 + (number - self._ends[index - 1]) * steps // numbers
+
+    def busiest_recent_step(self) -> int:
+        """The most nodes that one of the last 64 steps made."""
+        ends = self._ends[-65:]
+        return max((after - before for before, after in zip(ends, ends[1:])), default=0)

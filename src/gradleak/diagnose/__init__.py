@@ -1,0 +1,1 @@
+"""From growth to its cause: cycles, holders and source lines."""

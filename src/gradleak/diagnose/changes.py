@@ -1,0 +1,64 @@
+"""What each holder gained or lost between two censuses."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradleak.diagnose.census import Census
+from gradleak.diagnose.tally import Tally
+
+
+class Record(NamedTuple):
+    """What is kept of a place until the next census: numbers only."""
+
+    tally: Tally
+    parent: str | None
+    is_item: bool
+    items: int
+
+
+def records_of(census: Census) -> dict[str, Record]:
+    return {
+        path: Record(place.tally, place.parent and place.parent.path, place.is_item, place.items)
+        for path, place in census.places.items()
+    }
+
+
+def changes(
+    before: Mapping[str, Record], after: Mapping[str, Record], census: Census
+) -> tuple[dict[str, Tally], dict[str, list[Tensor]]]:
+    """By holder, its change and the tensors that it holds, newest first. Unchanged holders have no entry."""
+    change: dict[str, Tally] = defaultdict(Tally)
+    tensors: dict[str, list[Tensor]] = defaultdict(list)
+    for path, holder in reversed(_holders(after, before).items()):
+        if census.places[path].tensors:
+            tensors[holder] += census.places[path].tensors
+        if path not in before or after[path].tally != before[path].tally:
+            change[holder].add(after[path].tally)
+            if path in before:
+                change[holder].add(before[path].tally, -1)
+    for path, holder in _holders(before, after).items():
+        if path not in after:
+            change[holder].add(before[path].tally, -1)
+    for path in change.keys() & after.keys() & before.keys():
+        # Two estimates of a long container differ by more than its new items weigh, so those are counted directly.
+        if (per_item := census.places[path].per_item) and (added := after[path].items - before[path].items):
+            change[path] = Tally()
+            change[path].add(per_item, added)
+    return dict(change), dict(tensors)
+
+
+def _holders(records: Mapping[str, Record], other: Mapping[str, Record]) -> dict[str, str]:
+    """Who answers for each path. An item that only one census has is its container's gain or loss."""
+    holders: dict[str, str] = {}
+    for path, record in records.items():
+        if path in other or record.parent is None:
+            holders[path] = path
+        else:
+            above = holders[record.parent]
+            holders[path] = above if record.is_item or above != record.parent else path
+    return holders

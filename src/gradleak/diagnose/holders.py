@@ -1,0 +1,186 @@
+"""Turns a series of censuses into leads: the holders that keep growing, one lead for each cause."""
+
+from __future__ import annotations
+
+import math
+import queue
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from gradleak.detect.streak import Interval, Streak
+from gradleak.detect.timeline import Timeline
+from gradleak.diagnose import objects
+from gradleak.diagnose.census import Census, Place, Roots
+from gradleak.diagnose.changes import Record, changes, records_of
+from gradleak.diagnose.graph_cost import graph_cost
+from gradleak.diagnose.holder_finding import Holder, holder_case, is_hook_registry
+from gradleak.diagnose.lead import Case, Lead
+from gradleak.diagnose.tally import Tally
+from gradleak.diagnose.trail import Trail
+from gradleak.options import Options
+from gradleak.torch_private import has_graph
+
+# Bytes per step. A list of floats for a chart is no leak, but even scalar tensors fragment the heap.
+_LEAST_PYTHON_RATE = 1024
+_LEAST_TENSOR_RATE = 256
+_LEAST_COUNT_RATE = 0.05
+_MOST_TRAILS = 2_000
+_MOST_HEADS_TOUCHED = 128
+_MOST_HEADS_WEIGHED = 128
+_KEPT_SHARE = 0.3
+_NO_CHANGE = Tally()
+
+
+class Holders:
+    """
+    Args:
+        kept: Gives how much the process as a whole gained between two steps and still has.
+    """
+
+    def __init__(self, options: Options, timeline: Timeline, kept: Callable[[int, int], float]) -> None:
+        self._options = options
+        self._timeline = timeline
+        self._kept = kept
+        self._records: dict[str, Record] | None = None
+        self._trails: dict[str, Trail] = {}
+
+    def leads(self, census: Census, roots: Roots, interval: Interval) -> list[Lead]:
+        records = records_of(census)
+        change, tensors = changes(records if self._records is None else self._records, records, census)
+        self._records = records
+        self._follow(census, interval, change, tensors)
+        causes: dict[str, list[Place]] = defaultdict(list)
+        for path, place in census.places.items():
+            if (trail := self._trails.get(path)) and trail.streak and trail.streak.is_active:
+                causes[f"{_cause_of(place)} {trail.holds_graph}"].append(place)
+        found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
+        return [lead for leads in found for lead in leads]
+
+    def _follow(
+        self, census: Census, interval: Interval, change: dict[str, Tally], tensors: dict[str, list[Tensor]]
+    ) -> None:
+        with_graphs = [path for path, place in census.places.items() if place.tally.graphs and path in tensors]
+        growing = [path for path, gain in change.items() if gain.bytes > 0]
+        for path in (*with_graphs, *growing):
+            if path not in self._trails and len(self._trails) < _MOST_TRAILS:
+                self._trails[path] = Trail(self._options.patience)
+        touchable = set(with_graphs[:_MOST_HEADS_TOUCHED])
+        for path, trail in list(self._trails.items()):
+            if path in census.places:
+                trail.observe(interval, change.get(path, _NO_CHANGE), tensors.get(path, ()), path in touchable)
+            else:
+                trail.release()
+            if trail.streak is None and trail.longest_released < 0 and path not in touchable:
+                del self._trails[path]
+        if len(self._trails) >= _MOST_TRAILS:
+            self._trails = {path: one for path, one in self._trails.items() if one.streak and one.streak.is_active}
+
+    def _lead(
+        self, key: str, places: list[Place], census: Census, roots: Roots, tensors: dict[str, list[Tensor]]
+    ) -> list[Lead]:
+        """One lead for the places that are meant to grow, and one for the rest."""
+        whole_cause = self._options.ignores(_culprit(places))
+        parts: dict[bool, list[Place]] = defaultdict(list)
+        for place in places:
+            on_purpose = place.path.startswith(roots.kept_on_purpose)
+            parts[whole_cause or on_purpose or self._options.ignores(place.path)].append(place)
+        leads = []
+        for is_excused, members in parts.items():
+            trails = [self._trails[place.path] for place in members]
+            rate = Tally()
+            for trail in trails:
+                rate.add(trail.per_step())
+            first = max(trails, key=lambda trail: trail.streak.span if trail.streak else 0)
+            assert first.streak is not None
+            if not _matters(members[0], first, rate) or not self._is_borne_out(first, first.streak, rate):
+                continue
+            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
+            holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, held)
+            leads.append(
+                Lead(
+                    key=key,
+                    streak=first.streak,
+                    host_rate=rate.host_bytes,
+                    gpu_rate=rate.gpu_bytes,
+                    describe=partial(self._describe, holder, trails, census),
+                    is_underweighed=first.holds_graph or rate.natives > 0 or members[0].is_partial,
+                    is_excused=is_excused,
+                    longest_released=first.longest_released,
+                    steps_to_full=_steps_to_full(members[0], first.streak),
+                )
+            )
+        return leads
+
+    def _is_borne_out(self, trail: Trail, streak: Streak, rate: Tally) -> bool:
+        """Where no witness can show that the holder kept what it had, the process's own measures must."""
+        if trail.holds_graph or trail.has_witnesses or streak.is_young:
+            return True
+        middle = (streak.since + streak.last_rise) // 2
+        return self._kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
+
+    def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
+        if not trails[0].holds_graph:
+            return holder_case(holder, None, census)
+        heads = [tensor for tensor in holder.tensors if has_graph(tensor)][:_MOST_HEADS_WEIGHED]
+        cost = graph_cost(heads, self._timeline, census.scales.storages)
+        if holder.is_chain and not cost.spans_steps and not cost.capped:
+            # It has one step's graph at a time. Someone else keeps the earlier ones.
+            for trail in trails:
+                trail.release()
+            return None
+        return holder_case(holder, cost, census)
+
+
+def _matters(place: Place, trail: Trail, rate: Tally) -> bool:
+    if trail.holds_graph:
+        return True
+    if is_hook_registry(place):
+        return rate.bytes > _LEAST_COUNT_RATE * _LEAST_PYTHON_RATE
+    in_tensors = rate.tensors > 0 or rate.cpu_bytes + rate.gpu_bytes > 0
+    return rate.bytes >= (_LEAST_TENSOR_RATE if in_tensors else _LEAST_PYTHON_RATE)
+
+
+def _named_place(place: Place) -> Place:
+    """The outermost metric above `place`, or else the nearest place above it that is a variable and not an item."""
+    metrics = [one for one in place.ancestry() if objects.is_from(type(one.obj), "torchmetrics")]
+    return metrics[-1] if metrics else next(one for one in place.ancestry() if not one.is_item)
+
+
+def _cause_of(place: Place) -> str:
+    """The same attribute of many instances of one class is one cause."""
+    named = _named_place(place)
+    if named.parent is None or named.name is None:
+        return named.path
+    owner = named.parent.obj
+    kind = type(owner)
+    if is_hook_registry(named) or issubclass(kind, (torch.nn.Module, Tensor)) or objects.module_of(kind) != "builtins":
+        return f"{'' if is_hook_registry(named) else objects.name_of(kind)}.{named.name}"
+    return re.sub(r"\[\d+\]", "[]", named.path)
+
+
+def _culprit(places: list[Place]) -> str:
+    named = _named_place(places[0])
+    siblings = [place.path for place in places if _named_place(place) is named]
+    if len(siblings) > 1 or objects.is_from(type(named.obj), "torchmetrics"):
+        return named.path
+    # A linked list has no end to its path.
+    return re.sub(r"(\.\w+)\1{2,}.*", "", places[0].path)
+
+
+def _steps_to_full(place: Place, streak: Streak) -> float:
+    capacity = place.capacity
+    owner = place.parent.obj if place.parent else None
+    if issubclass(type(owner), queue.Queue):
+        capacity = object.__getattribute__(owner, "__dict__").get("maxsize") or None
+    elif issubclass(type(owner), torch.optim.Optimizer) and place.name == "state":
+        groups = object.__getattribute__(owner, "__dict__").get("param_groups", [])
+        parameters = sum(len(group["params"]) for group in groups)
+        capacity = parameters if place.items <= parameters else None
+    if capacity is None:
+        return math.inf
+    return max(0, capacity - place.items) * max(1, streak.last_rise - streak.since) / max(1, place.items)

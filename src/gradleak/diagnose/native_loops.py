@@ -1,0 +1,281 @@
+"""Names what closes a loop through C++. Each mechanism is reported only on evidence from the orphans themselves."""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, replace
+from typing import Callable
+
+from torch import Tensor
+
+from gradleak import torch_private
+from gradleak.detect.timeline import Timeline
+from gradleak.diagnose import objects, source
+from gradleak.diagnose.cycles import leads_to
+from gradleak.diagnose.graph_cost import describe_cost, graph_cost
+from gradleak.diagnose.lead import Case
+from gradleak.diagnose.objects import Shapes
+from gradleak.diagnose.orphans import Pile
+from gradleak.diagnose.reach import tensors_in
+from gradleak.diagnose.referrers import climb
+from gradleak.diagnose.source import Site
+from gradleak.measure.walk import WEIGHING_CAP, walk
+from gradleak.report import units
+from gradleak.report.finding import Finding
+from gradleak.torch_private import Node
+
+_MOST_NODES = 5_000
+_HOOKS_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What the proofs may consult."""
+
+    files: Iterable[str]
+    timeline: Timeline
+    functions_seen: Set[str]
+    is_unexplained: bool
+    """Whether no other lead accounts for the growth. Circumstantial proofs need this."""
+
+
+def prove(pile: Pile, scene: Scene) -> Case | None:
+    for proof in _PROOFS[pile.sort]:
+        if case := proof(pile, scene):
+            return case
+    return None
+
+
+def _loop(heads: list[Tensor], scene: Scene, site: Site | None, **words: str) -> Case:
+    cost = graph_cost(heads, scene.timeline)
+    finding = Finding(
+        kind="retained_graph",
+        culprit=words["culprit"],
+        summary=words["summary"],
+        chain=tuple(words["chain"].split(" -> ")),
+        location=site and site.location,
+        source=site and site.text,
+        device=cost.device,
+        bytes_per_step=cost.bytes,
+        nodes_per_step=cost.nodes,
+        notes=(describe_cost(cost), "The loop runs through C++, so gc.collect() cannot free it."),
+        fix=words["fix"],
+    )
+    return Case(finding, is_unreachable=True)
+
+
+def _calling(files: Iterable[str], word: str, score: Callable[[str, ast.Call, Site], float]) -> Site | None:
+    def best_call(site: Site) -> float:
+        return max((score(name, call, site) for name, call in site.calls() if name), default=0)
+
+    return source.best(source.sites(files, word), best_call)
+
+
+def _names(function: types.FunctionType, argument: ast.expr) -> bool:
+    """Whether an argument in source seems to be `function`."""
+    if isinstance(argument, ast.Lambda):
+        return argument.lineno == function.__code__.co_firstlineno
+    return ast.unparse(argument).rpartition(".")[2] == function.__name__
+
+
+def _tensor_hook(pile: Pile, scene: Scene) -> Case | None:
+    shapes, tensors = Shapes(), pile.tensors()
+    for tensor in tensors[: _HOOKS_TRIED // 2] + tensors[-_HOOKS_TRIED // 2 :]:
+        node = torch_private.node_of(tensor)
+        for hook in list((torch_private.hooks_of(tensor) or {}).values()):
+            # A route through a long-lived object, such as the module, is not the hook's own.
+            for held, _ in tensors_in(hook, shapes, lambda obj: shapes.of(obj).category is not objects.Category.MODULE):
+                if held is tensor or (node is not None and torch_private.has_graph(held) and leads_to(held, node)):
+                    return _hook_case(hook, tensors, scene)
+    return None
+
+
+def _node_hook(pile: Pile, scene: Scene) -> Case | None:
+    hook = climb(pile.sample[len(pile.sample) // 2]).hook if scene.is_unexplained else None
+    return hook and _hook_case(hook, pile.tensors(), scene)
+
+
+def _hook_case(hook: object, tensors: list[Tensor], scene: Scene) -> Case:
+    function = source.plain_function(hook)
+    name = function.__name__ if function else objects.name_of(type(hook))
+
+    def score(method: str, call: ast.Call, _: Site) -> float:
+        registers = method in ("register_hook", "register_prehook")
+        return registers * (1 + bool(function and any(_names(function, one) for one in call.args)))
+
+    return _loop(
+        tensors,
+        scene,
+        _calling([*([function.__code__.co_filename] if function else []), *scene.files], "register_", score),
+        culprit=f"hook {name}",
+        summary=f"The gradient hook {name} holds the tensor that it is registered on",
+        chain=f"tensor -> register_hook -> {name} -> tensor",
+        fix="let the hook capture tensor.detach() in place of the tensor, or remove its handle after backward.",
+    )
+
+
+def _create_graph(pile: Pile, scene: Scene) -> Case | None:
+    leaves = pile.tensors()
+    grads = [grad for leaf in leaves if (grad := torch_private.grad_of(leaf)) is not None]
+    found = walk(grads, cap=WEIGHING_CAP, oldest=scene.timeline.first_number, most=_MOST_NODES)
+    if not {id(leaf.variable) for _, leaf in found.leaves} & set(map(id, leaves)):
+        return None
+
+    def score(method: str, call: ast.Call, _: Site) -> float:
+        return method.endswith("backward") and any(keyword.arg == "create_graph" for keyword in call.keywords)
+
+    return _loop(
+        grads,
+        scene,
+        _calling(scene.files, "create_graph", score),
+        culprit="backward(create_graph=True)",
+        summary="backward(create_graph=True) ties each step's leaf to its own gradient",
+        chain="leaf -> .grad -> grad_fn -> leaf",
+        fix="use torch.autograd.grad(..., create_graph=True), or set the leaf's .grad to None once you have read it.",
+    )
+
+
+def _pack_hook(pile: Pile, scene: Scene) -> Case | None:
+    shapes, tensors = Shapes(), pile.tensors()
+    for node in walk(tensors, cap=WEIGHING_CAP, oldest=scene.timeline.first_number, most=_MOST_NODES).nodes:
+        for packed, unpack in torch_private.saved_by(node):
+            held = () if unpack is None else tensors_in(packed, shapes)
+            if any(torch_private.has_graph(one) and torch_private.node_of(one) is node for one, _ in held):
+                return _pack_hook_case(node, source.plain_function(unpack), tensors, scene)
+    return None
+
+
+def _pack_hook_case(node: Node, unpack: types.FunctionType | None, tensors: list[Tensor], scene: Scene) -> Case:
+    # Torch shows only the unpack hook. The pack hook is the argument before it.
+    def arguments(call: ast.Call) -> list[ast.expr]:
+        return [*call.args, *(keyword.value for keyword in sorted(call.keywords, key=lambda one: one.arg or ""))]
+
+    def score(method: str, call: ast.Call, _: Site) -> float:
+        given = arguments(call)
+        is_ours = len(given) == 2 and unpack is not None and _names(unpack, given[1])
+        return 2 * (is_ours and method in ("saved_tensors_hooks", "__init__", "register_hooks")) + (
+            method == "saved_tensors_hooks" and len(given) == 2
+        )
+
+    site = _calling([*([unpack.__code__.co_filename] if unpack else []), *scene.files], "hooks", score)
+    call = site and max(site.calls(), key=lambda found: score(found[0] or "", found[1], site))[1]
+    name = ast.unparse(arguments(call)[0]).removeprefix("self.")[:60] if call else "of saved_tensors_hooks"
+    return _loop(
+        tensors,
+        scene,
+        site,
+        culprit=f"pack hook {name}",
+        summary=f"The pack hook {name} keeps the tensor that it is given, on a branch that gets no backward",
+        chain=f"output -> {objects.name_of(type(node))} -> what the pack hook returned -> output",
+        fix="return tensor.detach() from the pack hook, or run the branch under torch.no_grad().",
+    )
+
+
+def _write_over_saved_view(pile: Pile, scene: Scene) -> Case | None:
+    bases = {id(base): base for view in pile.tensors() if (base := torch_private.base_of(view)) is not None}
+    written = [base for base in bases.values() if torch_private.read(base, "_version")]
+    for node in walk(written, cap=WEIGHING_CAP, oldest=scene.timeline.first_number, most=_MOST_NODES).nodes:
+        for saved, unpack in torch_private.saved_by(node):
+            base = torch_private.base_of(saved) if unpack is None else None
+            if id(base) in bases and base is not None and not torch_private.is_context(node) and leads_to(base, node):
+                writer, saver = (objects.name_of(type(one)) for one in (torch_private.node_of(base), node))
+                return _loop(
+                    written,
+                    scene,
+                    source.best(source.sites(scene.files, "["), _writes_from_own_view),
+                    culprit=f"in-place write ({writer})",
+                    summary="An in-place write goes over a view that the graph has saved, and no backward frees it",
+                    chain=f"tensor -> {writer} -> {saver} -> saved view -> tensor",
+                    fix="compute it under torch.no_grad() or from a detached copy, or build a new tensor with cat.",
+                )
+    return None
+
+
+def _writes_from_own_view(site: Site) -> float:
+    """Whether a statement writes into a tensor something that it computes from a slice of the same tensor."""
+    node = site.node
+    target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+    if not isinstance(node, (ast.Assign, ast.AugAssign)) or not isinstance(target, ast.Subscript):
+        return 0
+    slices = [part for part in ast.walk(node.value) if isinstance(part, ast.Subscript)]
+    is_own = any(ast.dump(part.value) == ast.dump(target.value) for part in slices)
+    return is_own * (1 + any(isinstance(part, ast.Slice) for part in ast.walk(node)))
+
+
+def _pile_finding(pile: Pile, site: Site | None, **words: str) -> Finding:
+    rate = pile.per_step()
+    device = pile.gpu if pile.gpu and rate.gpu_bytes > 0 else "cpu"
+    size = rate.host_bytes if device == "cpu" else rate.gpu_bytes
+    return Finding(
+        kind="tensor_growth",
+        culprit=words["culprit"],
+        summary=words["summary"],
+        chain=tuple(words["chain"].split(" -> ")),
+        location=site and site.location,
+        source=site and site.text,
+        device=device,
+        bytes_per_step=size,
+        notes=(
+            f"Each step leaves {units.counted(rate.tensors, 'tensor')} and at least {units.size(size)} on {device}.",
+        ),
+        fix=words["fix"],
+    )
+
+
+def _autocast_cache(pile: Pile, scene: Scene) -> Case | None:
+    if not torch_private.autocast_cache_is_open() or not scene.is_unexplained:
+        return None
+    site = _calling(
+        scene.files, "autocast", lambda name, _, site: (name == "autocast") * (2 - ("step" in site.function))
+    )
+    finding = _pile_finding(
+        pile,
+        site,
+        culprit="autocast cache",
+        summary="An autocast region stays open across steps, and its cache keeps every leaf that it has cast",
+        chain="autocast cache -> cast copy -> grad_fn -> each step's leaf",
+        fix="enter autocast inside the step (or use the Trainer's precision=), or pass cache_enabled=False.",
+    )
+    return Case(replace(finding, nodes_per_step=pile.per_step().tensors))
+
+
+def _setup_context_result(pile: Pile, scene: Scene) -> Case | None:
+    if not scene.is_unexplained or not torch_private.setup_context_leaks_its_result():
+        return None
+    returning = {}
+    for function in map(torch_private.function_of, torch_private.context_classes()):
+        method = source.plain_function(objects.members(function).get("setup_context"))
+        is_ours = objects.module_of(function).startswith(("torch.", "gradleak."))
+        if method and not is_ours and (site := source.best(source.sites_in(method), _returns_a_value)):
+            returning[function.__name__] = site
+    in_use = [name for name in returning if name in scene.functions_seen] or list(returning)
+    if len(in_use) != 1:
+        return None
+    return Case(
+        _pile_finding(
+            pile,
+            returning[in_use[0]],
+            culprit=f"{in_use[0]}.setup_context",
+            summary=f"{in_use[0]}.setup_context returns a value, and this torch never frees it",
+            chain=f"torch -> what {in_use[0]}.setup_context returned",
+            fix="return nothing from setup_context. What backward needs goes to ctx.save_for_backward().",
+        )
+    )
+
+
+def _returns_a_value(site: Site) -> bool:
+    value = site.node.value if isinstance(site.node, ast.Return) else None
+    is_none = isinstance(value, ast.Constant) or any(name == "save_for_backward" for name, _ in site.calls())
+    return value is not None and not is_none and site.function == "setup_context"
+
+
+_PROOFS: dict[str, tuple[Callable[[Pile, Scene], Case | None], ...]] = {
+    "hooked": (_tensor_hook,),
+    "leaf with a graph in grad": (_create_graph,),
+    "view": (_write_over_saved_view, _pack_hook, _node_hook),
+    "graph": (_pack_hook, _setup_context_result, _node_hook),
+    "leaf": (_autocast_cache,),
+    "plain": (_setup_context_result,),
+}

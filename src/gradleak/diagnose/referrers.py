@@ -1,0 +1,42 @@
+"""Climbs from a tensor to whatever holds it. Each rung searches the whole heap, so this is a last resort."""
+
+from __future__ import annotations
+
+import gc
+import time
+import types
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradleak.diagnose import objects
+
+_MOST_RUNGS = 6
+_MOST_SECONDS = 0.6
+
+
+@dataclass(frozen=True)
+class Climb:
+    holders: tuple[str, ...] = ()
+    """Type names, nearest first."""
+    is_cycle: bool = False
+    hook: types.FunctionType | None = None
+    """A function that has captured the tensor, and that only C++ holds."""
+
+
+def climb(start: weakref.ref[Tensor]) -> Climb:
+    """The caller must hold no strong reference to the tensor, or its own lists would be found."""
+    path: list[object] = [start()]
+    deadline = time.monotonic() + _MOST_SECONDS
+    is_cycle = reached_top = False
+    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and time.monotonic() < deadline:
+        holders = [one for one in gc.get_referrers(path[-1]) if one is not path and type(one) is not types.FrameType]
+        is_cycle = any(id(one) in set(map(id, path)) for one in holders)
+        reached_top = not holders
+        if holders and not is_cycle:
+            path.append(holders[0])
+        del holders
+    functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
+    hook = functions[0] if functions and reached_top and issubclass(type(path[-1]), dict) else None
+    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, hook)

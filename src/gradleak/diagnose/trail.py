@@ -1,0 +1,88 @@
+"""One holder, followed from census to census. It keeps numbers and weak references only."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradleak import torch_private
+from gradleak.detect.streak import Interval, Streak
+from gradleak.diagnose.tally import Tally
+from gradleak.measure.walk import Mark, mark_head
+
+_LEAST_GAIN = 64
+_SHARE_THAT_RELEASES = 0.25
+
+
+class Trail:
+    """Sizes alone can mislead: a list that is emptied every epoch may be longer at each of several censuses.
+
+    So each census leaves witnesses, a tensor or a node that the holder had then. If they are dead, it has let go.
+    """
+
+    def __init__(self, patience: int) -> None:
+        self.streak: Streak | None = None
+        self.holds_graph = False
+        self.is_chain = False
+        """One tensor whose history grows, and not a growing number of tensors."""
+        self.has_witnesses = False
+        self.longest_released = -1
+        self._patience = patience
+        self._first, self._later = Tally(), Tally()
+        self._witnesses: list[weakref.ref[Tensor]] = []
+        self._head: tuple[int, weakref.ref[Mark]] | None = None
+
+    def observe(self, interval: Interval, change: Tally, tensors: Sequence[Tensor], may_touch: bool) -> None:
+        more_graphs = change.graphs > 0.5
+        chain_grew, chain_died = (False, False) if more_graphs and self.streak else self._follow(tensors, may_touch)
+        graph_grew = more_graphs or chain_grew
+        if self.streak and (self._let_go(change) or (self.holds_graph and chain_died and not more_graphs)):
+            self.release()
+        elif self.streak and (self.holds_graph or not graph_grew):
+            self.streak.observe(interval, max(1, interval.steps) * graph_grew if self.holds_graph else change.bytes)
+            self._later.add(change)
+        elif graph_grew or change.bytes >= _LEAST_GAIN:
+            self.streak = Streak(interval, max(1, interval.steps) if graph_grew else change.bytes, self._patience)
+            self.holds_graph, self._first, self._later = graph_grew, change, Tally()
+        if graph_grew:
+            self.is_chain = not more_graphs
+        if change.bytes > 0:
+            self.has_witnesses = change.tensors > 0.5
+            ends = (tensors[0], tensors[len(tensors) // 2]) if self.has_witnesses and tensors else ()
+            # torch.utils.swap_tensors, which Module.to() may use, refuses a parameter that has a weak reference.
+            self._witnesses = [weakref.ref(one) for one in ends if not issubclass(type(one), Parameter)]
+
+    def release(self) -> None:
+        if self.streak:
+            self.longest_released = max(self.longest_released, self.streak.span)
+        self.streak, self._witnesses = None, []
+
+    def per_step(self) -> Tally:
+        assert self.streak is not None
+        rate = Tally()
+        rate.add(self._later, 1 / self.streak.measured_steps)
+        if not self.streak.is_past_first:
+            rate.add(self._first, 1 / self.streak.measured_steps)
+        return rate
+
+    def _let_go(self, change: Tally) -> bool:
+        if change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN:
+            return True
+        if self.holds_graph and change.graphs < -0.5:
+            return True
+        is_one_tensor = self._first.tensors + self._later.tensors + change.tensors < 1.5
+        return bool(self._witnesses) and not is_one_tensor and all(ref() is None for ref in self._witnesses)
+
+    def _follow(self, tensors: Sequence[Tensor], may_touch: bool) -> tuple[bool, bool]:
+        """Whether the newest node has changed while the last one lives on, and whether the last one has died."""
+        earlier, self._head = self._head, None
+        head = next(filter(torch_private.has_graph, tensors), None) if may_touch else None
+        if head is not None:
+            self._head = mark_head(head)
+        if earlier is None:
+            return False, False
+        died = earlier[1]() is None
+        return not died and self._head is not None and self._head[0] > earlier[0], died

@@ -1,0 +1,95 @@
+"""The costly searches, for growth that the user's own paths do not explain, and when they are worth running."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from gradleak.detect.progress import Progress
+from gradleak.detect.trend import Growth
+from gradleak.diagnose.census import Census
+from gradleak.diagnose.lead import Case, Lead
+from gradleak.diagnose.library_globals import LibraryGlobals
+from gradleak.diagnose.native_loops import Scene, prove
+from gradleak.diagnose.orphans import Orphans, Pile
+from gradleak.diagnose.user_code import UserCode
+
+# A search that is slower than this, in a process with millions of objects, is also spaced out by the clock.
+_SLOW_SECONDS = 0.4
+_SHARE_OF_RUN = 0.003
+
+
+class Unreached:
+    def __init__(self, user_code: UserCode, patience: int) -> None:
+        self.library = LibraryGlobals(user_code)
+        self.orphans = Orphans(patience)
+        self.is_busy = False
+        """Whether the last search left something that the next one should follow up."""
+        self._patience = patience
+        self._searched_at: list[int] = []
+        self._library_looks = 0
+        self._not_before = 0.0
+        self._proofs: dict[tuple[str, int], Case | None] = {}
+
+    def searches_since(self, step: int) -> int:
+        return sum(at >= step for at in self._searched_at)
+
+    def search(
+        self, census: Census, progress: Progress, rising: Mapping[str, Growth], unexplained: bool, urgent: bool
+    ) -> None:
+        began = min((growth.since for growth in rising.values()), default=progress.step)
+        newest = max((growth.since for growth in rising.values()), default=0)
+        is_new_growth = unexplained and self.searches_since(newest) < 2
+        if not (urgent or self.is_busy or is_new_growth or progress.step >= self._not_before):
+            return
+        start = time.perf_counter()
+        self.orphans.scan(census, progress.step, progress.validations, began)
+        cost = time.perf_counter() - start
+        self._searched_at = [*self._searched_at[-3:], progress.step]
+        proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile))]
+        follows_library = unexplained and not proven and self.library.look()
+        unsettled = [
+            pile.streak
+            for pile in self.orphans.growing()
+            if pile.streak and (pile in proven or _identity(pile) not in self._proofs)
+        ]
+        self.is_busy = (
+            follows_library
+            or len(self._searched_at) < 2
+            or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
+        )
+        by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0
+        self._not_before = progress.step + max(self._patience, 2 * (progress.step - began), by_clock)
+
+    def leads(self, scene: Scene) -> list[Lead]:
+        """One for each mechanism that is proven."""
+        piles = self.orphans.growing()
+        known, self._proofs = self._proofs, {}
+        leads: dict[str, Lead] = {}
+        # What the first sorts hold, the later ones often merely hang from.
+        for pile in sorted(piles, key=lambda one: one.sort in ("plain", "leaf") or one.sort == "graph"):
+            assert pile.streak is not None
+            if leads:
+                scene = Scene(scene.files, scene.timeline, scene.functions_seen, is_unexplained=False)
+            identity = _identity(pile)
+            case = self._proofs[identity] = known[identity] if identity in known else prove(pile, scene)
+            if case and case.finding.culprit not in leads:
+                size, on_host = case.finding.bytes_per_step, case.finding.device == "cpu"
+                leads[case.finding.culprit] = Lead(
+                    case.finding.culprit,
+                    pile.streak,
+                    size * on_host,
+                    size * (not on_host),
+                    partial(_same, case),
+                    is_underweighed=True,
+                )
+        return list(leads.values())
+
+
+def _identity(pile: Pile) -> tuple[str, int]:
+    return pile.sort, pile.streak.first_seen if pile.streak else 0
+
+
+def _same(case: Case) -> Case:
+    return case

@@ -1,0 +1,236 @@
+"""One step through the stages: measure, detect, diagnose. LeakMonitor and Watcher both drive this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Callable
+
+import torch
+
+from gradleak import torch_private
+from gradleak.detect.budget import Budget, Pressure, steps_to_oom
+from gradleak.detect.progress import Progress
+from gradleak.detect.schedule import Schedule
+from gradleak.detect.timeline import Timeline
+from gradleak.detect.trends import Trends
+from gradleak.diagnose import out_of_memory
+from gradleak.diagnose.census import Roots
+from gradleak.diagnose.cycle_watch import CycleWatch
+from gradleak.diagnose.investigator import Investigator, Occasion, Outcome
+from gradleak.faults import Faults
+from gradleak.measure.collector import collector_paused
+from gradleak.measure.sampler import Sampler
+from gradleak.options import Options
+from gradleak.report import tags
+from gradleak.report.docket import Docket
+from gradleak.report.finding import Finding
+from gradleak.report.history import History
+
+_MOST_FUNCTIONS_CHARTED = 32
+# After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
+_PRESSURE_BACK_OFF = 1.25
+
+
+@contextmanager
+def _looking() -> Iterator[None]:
+    with collector_paused(), torch_private.no_overrides():
+        yield
+
+
+class Engine:
+    """
+    Args:
+        roots: Gives the objects that a census starts from. They are never kept.
+        reaction_steps: How many steps a halt may take to reach every rank.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        device: torch.device,
+        roots: Callable[[], Roots],
+        faults: Faults,
+        phase: str = "training",
+        reaction_steps: int = 0,
+    ) -> None:
+        self.progress = Progress(phase)
+        self.is_exhaustive = False
+        """Search as hard as possible at every review, whatever it costs."""
+        self.history = History()
+        self.docket = Docket(self._with_forecast)
+        self.sampler = Sampler(device, options.patience, faults)
+        self._options, self._faults = options, faults
+        self._new_budget = partial(Budget, options.max_growth, self.sampler.memory.headroom, reaction_steps)
+        self._trends, self._budget = Trends(), self._new_budget()
+        self._schedule = Schedule(options.patience)
+        self._timeline = Timeline(self.sampler.graph.boundary if self.sampler.graph else 0)
+        self._investigator = Investigator(
+            options, roots, self._timeline, self._trends, self._budget, self.sampler.memory
+        )
+        self._cycles = CycleWatch(options, self._timeline, partial(self._investigator.census, every_graph=True))
+        self._outcome = Outcome()
+        self._charted_functions: dict[str, str] = {}
+        self._batches_since_review = 0
+        self._answered_growth: dict[str, float] = {}
+        self._validation: _Validation | None = None
+
+    def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
+        """Call it when a batch has finished. Returns its sample."""
+        progress = self.progress
+        step = progress.step = progress.step + 1
+        self._batches_since_review += 1
+        sample = self.sampler.finish_batch(batch, is_logged)
+        progress.step_seconds = self.sampler.step_seconds
+        self._trends.add(step, sample)
+        self._add_function_counts(sample)
+        sample["position"] = position
+        self.history.add(sample)
+        if self.sampler.graph is not None:
+            self._timeline.add(step, self.sampler.graph.boundary)
+            for name in self._cycles.see(self.sampler.live_functions):
+                self._faults.run("the diagnosis", self._attend_function, name)
+        if step % self._schedule.short_gap == 0:
+            rising = self._trends.rising(math.ceil(self._options.patience / 2))
+            self._schedule.see_trends(step, rising, self.docket.has_suspects())
+        pressure = self._budget.pressure(self._trends)
+        if not (pressure and self._answer(pressure, step, progress.steps_left)) and step >= self._schedule.due:
+            self._review()
+        return sample
+
+    def epoch_ended(self, step: int) -> None:
+        self.progress.last_epoch_end = step
+        if self._outcome.awaits_epoch_end:
+            self._schedule.hurry(step + 1)
+
+    def validation_started(self) -> None:
+        count = self.progress.validations + 1
+        # A census on each side shows what validation alone adds. The first few get one, then every doubling.
+        is_bracketed = count <= 3 or count & (count - 1) == 0 or self._outcome.wants_attention
+        if is_bracketed and self._batches_since_review:
+            self._review()
+        self._validation = _Validation(self._new_budget(), is_bracketed)
+
+    def validation_step(self, batches_left: float) -> None:
+        if (validation := self._validation) is None:
+            return
+        validation.batches += 1
+        self._batches_since_review += 1
+        validation.trends.add(validation.batches, self.sampler.memory.read(self.progress.step_seconds, False))
+        if pressure := validation.budget.pressure(validation.trends):
+            self._answer(pressure, validation.batches, batches_left)
+
+    def validation_ended(self) -> None:
+        validation, self._validation = self._validation, None
+        self.progress.validations += 1
+        if validation is not None and validation.is_bracketed:
+            self._review()
+        self.sampler.resume()
+
+    def finish(self) -> None:
+        """A last review withdraws what has been released since the one before."""
+        self.progress.ended = True
+        if self._outcome.has_leads or self.docket.has_suspects():
+            self._review()
+
+    def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
+        self._review(is_post_mortem=True)
+        on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
+        leaks = [one for one in self.docket.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
+        verdict = out_of_memory.growth_verdict(self._trends, self.progress.step, on_gpu, bool(leaks))
+        with _looking():
+            return (verdict, *out_of_memory.largest_holders(self._investigator.census(), on_gpu))
+
+    def close(self) -> None:
+        self.sampler.memory.close()
+
+    def _add_function_counts(self, sample: dict[str, float]) -> None:
+        live, charted = self.sampler.live_functions, self._charted_functions
+        seen = self.sampler.graph.functions_seen if self.sampler.graph else set()
+        if not (charted.keys() >= live.keys() and charted.keys() >= seen):
+            for name in sorted((live.keys() | seen) - charted.keys())[: _MOST_FUNCTIONS_CHARTED - len(charted)]:
+                charted[name] = tags.FUNCTIONS + name
+        for name, tag in charted.items():
+            sample[tag] = live.get(name, 0)
+
+    def _attend_function(self, name: str) -> None:
+        with _looking():
+            self._cycles.attend(name, self.progress.step)
+        found = {key: one for key, one in self._cycles.findings.items() if not self._options.ignores(one.culprit)}
+        self.docket.update("cycles", self._in_phase(found), self.progress.step)
+
+    def _answer(self, pressure: Pressure, now: int, batches_left: float) -> bool:
+        """Hold a review if the pressure calls for one. It takes two, both inside the growth, to see who gains."""
+        growth = pressure.growth
+        if self._batches_since_review > now - growth.since:
+            self._review(is_urgent=True)
+            return True
+        answered = self._answered_growth if self._validation is None else self._validation.answered_growth
+        is_new = (
+            not answered.get(pressure.measure, 0)
+            <= growth.total
+            < _PRESSURE_BACK_OFF * answered.get(pressure.measure, 0)
+        )
+        if not (is_new and pressure.is_spent(1.0, batches_left)):
+            return False
+        answered[pressure.measure] = growth.total
+        self._review(is_urgent=True, pressure=pressure, batches_left=batches_left)
+        return True
+
+    def _review(
+        self,
+        is_urgent: bool = False,
+        pressure: Pressure | None = None,
+        batches_left: float = math.inf,
+        is_post_mortem: bool = False,
+    ) -> None:
+        progress, graph = self.progress, self.sampler.graph
+        occasion = Occasion(
+            progress,
+            self._trends.rising(math.ceil(self._options.patience / 2)),
+            frozenset(graph.functions_seen if graph else ()) | self._charted_functions.keys(),
+            has_cycles=any(not finding.repaired for finding in self._cycles.findings.values()),
+            pressure=pressure,
+            validation_batches=self._batches_since_review if self._validation else 0,
+            batches_left=batches_left,
+            is_urgent=is_urgent,
+            is_post_mortem=is_post_mortem,
+            is_exhaustive=self.is_exhaustive,
+        )
+        self._batches_since_review = 0
+        with _looking():
+            outcome = self._faults.run("the diagnosis", self._investigator.review, occasion)
+        if outcome is None:
+            outcome = self._investigator.without_census(occasion)
+        self._outcome = outcome
+        self.docket.update("reviews", self._in_phase(outcome.findings), progress.step)
+        self._schedule.census_taken(progress.step, outcome.wants_attention or self.is_exhaustive)
+        self._schedule.hurry(outcome.next_look)
+        # The last review can withdraw a suspect only if the one before leaves time to see it rest.
+        if 0 < outcome.longest_pause < progress.steps_left:
+            self._schedule.hurry(progress.step + progress.steps_left - outcome.longest_pause)
+
+    def _in_phase(self, findings: dict[str, Finding]) -> dict[str, Finding]:
+        phase = self.progress.phase
+        return findings if phase == "training" else {key: replace(one, phase=phase) for key, one in findings.items()}
+
+    def _with_forecast(self, finding: Finding) -> Finding:
+        if finding.repaired:
+            return finding
+        steps = steps_to_oom(self.sampler.memory.headroom(finding.device != "cpu"), finding.bytes_per_step)
+        seconds = None if steps is None or not self.progress.step_seconds else steps * self.progress.step_seconds
+        return replace(finding, steps_to_oom=steps, seconds_to_oom=seconds)
+
+
+class _Validation:
+    """One validation run inside `fit`. It has a budget of its own, as it may exhaust memory before it ends."""
+
+    def __init__(self, budget: Budget, is_bracketed: bool) -> None:
+        self.budget = budget
+        self.is_bracketed = is_bracketed
+        self.trends = Trends()
+        self.batches = 0
+        self.answered_growth: dict[str, float] = {}

@@ -1,0 +1,1 @@
+"""Sensors. Each gives numbers and keeps no tensor."""

@@ -1,0 +1,107 @@
+"""All memory sensors as one sample, and the room that is left."""
+
+from __future__ import annotations
+
+import torch
+
+from gradleak.faults import Faults
+from gradleak.measure import host
+from gradleak.measure.capacity import free_host_bytes
+from gradleak.measure.gpu import allocator_for
+from gradleak.measure.nvml import Nvml
+from gradleak.measure.pacing import Paced
+
+# A peak set this early belongs to start-up: loading data, or a search for the batch size.
+_START_UP_SAMPLES = 2
+
+
+class _Excursion:
+    """How far a step climbs above the level at its end, learnt from a peak counter that is never reset."""
+
+    def __init__(self) -> None:
+        self.bytes = 0.0
+        self._peak: float | None = None
+
+    def see(self, level: float, peak: float) -> None:
+        if self._peak is not None and peak != self._peak:
+            self.bytes = peak - level
+        # A level that has climbed since leaves less under the same peak.
+        self.bytes = max(0.0, min(self.bytes, peak - level))
+        self._peak = peak
+
+
+class Memory:
+    def __init__(self, device: torch.device, faults: Faults, longest_cheap_wait: int) -> None:
+        self._faults = faults
+        self._wait = longest_cheap_wait
+        self._resident = host.Resident()
+        self._heap = Paced(host.Heap().read, longest_cheap_wait)
+        self._python = Paced(host.python_bytes, longest_cheap_wait)
+        self.use(device)
+        self._nvml: Nvml | None = None
+        self._device_wide: Paced[None] | None = None
+        self._gpu_capacity: int | None = None
+        self._gpu_unclaimed = 0.0
+        self._host_excursion, self._gpu_excursion = _Excursion(), _Excursion()
+        self._samples = 0
+        self._sample: dict[str, float] = {}
+
+    def use(self, device: torch.device) -> None:
+        """Call it before any sample of an accelerator has been taken."""
+        self.device, self._allocator = str(device), allocator_for(device)
+
+    def read(self, step_seconds: float, logged: bool) -> dict[str, float]:
+        """Bytes by measure. What cannot be measured, or is not due, is left out."""
+        self._samples += 1
+        sample = self._sample = {}
+        run = self._faults.run
+        run("reading host memory", self._read_resident)
+        if heap := run("reading the heap", self._heap.poll, step_seconds, logged):
+            sample["host_heap"] = heap
+        if python := run("counting Python's objects", self._python.poll, step_seconds):
+            sample["python"] = python
+        if self._allocator is not None:
+            run("reading GPU memory", self._read_allocator)
+        if self._device_wide is not None:
+            run("reading NVML", self._device_wide.poll, step_seconds, logged)
+        return sample
+
+    def headroom(self, on_gpu: bool) -> float | None:
+        """Bytes that are free above a step's peak, or None where that is unknown."""
+        if not on_gpu:
+            free = self._faults.run("reading the host's capacity", free_host_bytes)
+            return None if free is None else max(0.0, free - self._host_excursion.bytes)
+        if not self._gpu_capacity or "gpu_allocated" not in self._sample:
+            return None
+        capacity = min(self._gpu_capacity, self._gpu_unclaimed or self._gpu_capacity)
+        return max(0.0, capacity - self._sample["gpu_allocated"] - self._gpu_excursion.bytes)
+
+    def close(self) -> None:
+        self._resident.close()
+        if self._nvml is not None:
+            self._nvml.close()
+
+    def _read_resident(self) -> None:
+        rss, self._sample["anonymous"] = self._resident.read()
+        self._sample["host_rss"] = rss
+        if self._samples >= _START_UP_SAMPLES:
+            self._host_excursion.see(rss, host.peak_rss())
+
+    def _read_allocator(self) -> None:
+        assert self._allocator is not None
+        figures = self._allocator.read()
+        self._sample.update(figures)
+        if "gpu_peak" in figures and self._samples >= _START_UP_SAMPLES:
+            self._gpu_excursion.see(figures["gpu_allocated"], figures["gpu_peak"])
+        if figures and self._gpu_capacity is None:
+            self._gpu_capacity = self._allocator.capacity() or 0
+            if uuid := self._allocator.uuid():
+                self._nvml = Nvml(uuid)
+                self._device_wide = Paced(self._read_nvml, self._wait)
+
+    def _read_nvml(self) -> None:
+        if self._nvml is not None and (reading := self._nvml.read()):
+            self._sample["gpu_nvml"] = reading.used
+            if "gpu_reserved" in self._sample:
+                # The most ever on offer, so that another job's growth cannot spend this run's budget.
+                self._gpu_unclaimed = max(self._gpu_unclaimed, reading.free + self._sample["gpu_reserved"])

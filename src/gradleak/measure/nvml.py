@@ -1,0 +1,70 @@
+"""Device-wide GPU memory from NVML. It includes other jobs, so it is charted and never halts a run."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import pynvml
+
+# A machine without these offers no figure, and nothing is wrong with it.
+_NOT_OFFERED = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NOT_FOUND,
+}
+
+
+class DeviceWide(NamedTuple):
+    used: int
+    free: int
+
+
+class Nvml:
+    """One device, found by UUID: NVML's indices ignore CUDA_VISIBLE_DEVICES and may be in another order."""
+
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
+        self._handle: Any = None
+        self._version = pynvml.nvmlMemory_v2
+        self._started = self._closed = False
+
+    def read(self) -> DeviceWide | None:
+        """The device's memory, or None where it is not offered. Any other NVML error is raised once."""
+        if self._closed:
+            return None
+        try:
+            if not self._started:
+                pynvml.nvmlInit()
+                self._started = True
+                self._handle = self._find()
+            info = self._memory()
+        except pynvml.NVMLError as error:
+            self.close()
+            if error.value in _NOT_OFFERED:
+                return None
+            raise
+        return DeviceWide(info.used, info.free)
+
+    def close(self) -> None:
+        if self._started and not self._closed:
+            # NVML counts its users, so this leaves anyone else's session open.
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+        self._closed = True
+
+    def _find(self) -> Any:
+        try:
+            return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._uuid}")
+        except pynvml.NVMLError:
+            return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self._uuid}")
+
+    def _memory(self) -> Any:
+        if self._version is not None:
+            try:
+                return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=self._version)
+            except pynvml.NVMLError:
+                self._version = None
+        return pynvml.nvmlDeviceGetMemoryInfo(self._handle)

@@ -1,0 +1,42 @@
+"""Reads a sensor as often as its cost allows."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from typing import Callable, Generic, TypeVar
+
+_T = TypeVar("_T")
+
+_SECONDS_PER_STEP = 15e-6
+_SHARE_OF_STEP = 0.0005
+_CHEAP_SECONDS = 500e-6
+
+
+class Paced(Generic[_T]):
+    """mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one."""
+
+    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int) -> None:
+        self._read = read
+        self._longest_cheap_wait = longest_cheap_wait
+        self._wait = 0
+        self._cheap = True
+        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
+        self._last_cost = 0.0 if sys.platform == "win32" else math.inf
+
+    def poll(self, step_seconds: float, wanted: bool = False) -> _T | None:
+        """A reading if one is due, or if it is `wanted` and cheap."""
+        self._wait -= 1
+        if self._wait > 0 and not (wanted and self._cheap):
+            return None
+        # The thread's own clock, so that being pre-empted does not look like cost.
+        start = time.thread_time()
+        value = self._read()
+        spent = time.thread_time() - start
+        cost, self._last_cost = min(spent, self._last_cost), spent
+        self._cheap = cost < _CHEAP_SECONDS
+        self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))
+        if self._cheap:
+            self._wait = min(self._wait, self._longest_cheap_wait)
+        return value

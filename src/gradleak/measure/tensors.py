@@ -1,0 +1,21 @@
+"""Every tensor that has a Python object, whoever holds it."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+
+def all_tensors(generation: int | None = None) -> list[Tensor]:
+    kinds: list[type] = [Tensor]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return of_types(gc.get_objects(generation), set(map(id, kinds)))
+
+
+def of_types(objects: list[object], type_ids: set[int]) -> list[Any]:
+    """Filters at C speed, and by `type`: `isinstance` would wake lazy objects."""
+    return list(itertools.compress(objects, map(type_ids.__contains__, map(id, map(type, objects)))))

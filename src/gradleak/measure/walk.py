@@ -1,0 +1,192 @@
+"""The one way in which gradleak touches autograd nodes, so that the depth cap holds for all walks together.
+
+A node that Python has seen keeps its wrapper, and freeing a long chain of wrapped nodes overflows the C stack.
+So every walk marks what it touched, and a mark counts against the cap for as long as its nodes live.
+"""
+
+from __future__ import annotations
+
+import heapq
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gradleak import torch_private
+from gradleak.torch_private import Node
+
+DEPTH_CAP = 10_000
+# Counting stops first, and then weighing, so that the holder of a long chain can still be named.
+COUNTING_CAP = 9_500
+WEIGHING_CAP = 9_800
+# A graph this shallow is still counted when some other chain has used up the cap.
+_SHALLOW = 200
+_KEY = "gradleak"
+_BRACED_NODES = 256
+
+
+class Mark:
+    """Sits in the metadata of one walk's nodes. It dies with the last of them, and keeps none alive."""
+
+    __slots__ = ("__weakref__", "charge", "depth")
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.charge: tuple[object, ...] = ()
+
+
+class _Ledger:
+    """How deep a chain of touched nodes can be. One for the process, as a chain outlives the run that walked it."""
+
+    def __init__(self) -> None:
+        self._unit = object()
+        self._deepest_whole: weakref.ref[Mark] | None = None
+
+    def spent(self) -> int:
+        whole = self._deepest_whole and self._deepest_whole()
+        return sys.getrefcount(self._unit) - 2 + (whole.depth if whole and not whole.charge else 0)
+
+    def charge(self, mark: Mark) -> None:
+        """Count a piece that may lie on a longer chain. Its references to the unit go when the mark does."""
+        mark.charge = mark.charge or (self._unit,) * mark.depth
+
+    def note_whole(self, mark: Mark) -> None:
+        """Whole graphs stand side by side, so only the deepest counts."""
+        whole = self._deepest_whole and self._deepest_whole()
+        if whole is None or whole.charge or mark.depth >= whole.depth:
+            self._deepest_whole = weakref.ref(mark)
+
+
+_ledger = _Ledger()
+
+
+@dataclass
+class Walk:
+    """What a walk reached, newest first. It holds nodes, so it must not outlive the call that asked for it."""
+
+    nodes: list[Node] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    leaves: list[tuple[int, Node]] = field(default_factory=list)
+    """Each AccumulateGrad, after the sequence number of the newest node that uses it."""
+    fresh: list[Node] = field(default_factory=list)
+    """The nodes that no earlier walk had marked."""
+    mark: Mark | None = None
+    capped: bool = False
+    stopped: bool = False
+    """Whether older nodes were left out on request."""
+    chained: bool = False
+
+
+def walk(
+    heads: Iterable[Tensor | Node],
+    *,
+    cap: int,
+    oldest: int = 0,
+    most: int = sys.maxsize,
+    born_after: int = 0,
+    shallow_is_safe: bool = False,
+    mark_whole: bool = True,
+) -> Walk:
+    """Visit what `heads` keep alive, down to sequence number `oldest` and up to `most` nodes.
+
+    Args:
+        born_after: Nodes older than this show that the graph continues an earlier one.
+        shallow_is_safe: The caller's last graph was whole, so a spent cap is some other chain's.
+        mark_whole: False saves the memory of marks on a graph that is part of no chain.
+    """
+    result = Walk()
+    limit = max(cap - _ledger.spent(), _SHALLOW if shallow_is_safe else 0)
+    if limit <= 0:
+        result.capped = result.chained = True
+        return result
+    leaf_type, number_of = torch_private.leaf_node_type(), torch_private.sequence_number
+    push, pop = heapq.heappush, heapq.heappop
+    nodes, numbers, fresh = result.nodes, result.numbers, result.fresh
+    # Newest first is a topological order, so each depth is that of the longest path when its node is reached.
+    queue: list[tuple[int, int, Node]] = []
+    above: dict[int, int] = {}
+    for head in heads:
+        if len(above) >= limit:
+            # For all that is known, the heads lie on one chain.
+            result.capped = True
+            break
+        node = torch_private.node_of(head) if issubclass(type(head), Tensor) else head
+        if node is not None and id(node) not in above:
+            above[id(node)] = 0
+            push(queue, (-number_of(node), id(node), node))
+    met: set[Mark] = set()
+    deepest = 0
+    while queue and not result.capped:
+        negative, identity, node = queue[0]
+        if -negative < oldest or len(nodes) >= most:
+            result.stopped = True
+            break
+        depth = above[identity]
+        if depth + 1 >= limit:
+            result.capped = True
+            break
+        pop(queue)
+        nodes.append(node)
+        numbers.append(-negative)
+        if (mark := node.metadata.get(_KEY)) is None:
+            fresh.append(node)
+            depth += 1
+            if depth > deepest:
+                deepest = depth
+        else:
+            met.add(mark)
+        for child, _ in node.next_functions:
+            if child is None:
+                continue
+            identity = id(child)
+            if identity in above:
+                if depth > above[identity]:
+                    above[identity] = depth
+            else:
+                above[identity] = depth
+                if type(child) is leaf_type:
+                    result.leaves.append((-negative, child))
+                else:
+                    push(queue, (-number_of(child), identity, child))
+
+    left = [node for _, _, node in sorted(queue, reverse=True) if _KEY not in node.metadata]
+    if len(left) > _SHALLOW and result.capped:
+        _brace(nodes[-_BRACED_NODES:], left)
+    result.chained = bool(queue or met) or (bool(numbers) and numbers[-1] < born_after)
+    if (fresh or left) and (result.chained or mark_whole):
+        result.mark = Mark(deepest + len(left))
+        for node in (*fresh, *left):
+            node.metadata[_KEY] = result.mark
+        if result.chained:
+            for piece in (result.mark, *met):
+                _ledger.charge(piece)
+        else:
+            _ledger.note_whole(result.mark)
+    return result
+
+
+def grad_fn_of(tensor: Tensor) -> Iterator[Node]:
+    """Exactly where a backward from `tensor` would start. Lazy, as even reading it counts against the cap."""
+    yield tensor.grad_fn
+
+
+def _brace(last_visited: list[Node], oldest_first: list[Node]) -> None:
+    """Make a chain safe to free after one node, such as a stack of all its states, has exposed the whole of it.
+
+    The nodes above own the list. A list lets go of its last item first, so each node dies while the next is held.
+    """
+    for node in last_visited:
+        node.metadata["gradleak.below"] = oldest_first
+
+
+def mark_head(tensor: Tensor) -> tuple[int, weakref.ref[Mark]] | None:
+    """The sequence number of the tensor's node, and a reference that dies with it. None at the depth cap."""
+    if _ledger.spent() >= DEPTH_CAP or (node := torch_private.node_of(tensor)) is None:
+        return None
+    witness = node.metadata.get("gradleak.head")
+    if witness is None:
+        witness = node.metadata["gradleak.head"] = Mark(1)
+        _ledger.charge(witness)
+    return torch_private.sequence_number(node), weakref.ref(witness)

@@ -1,0 +1,1 @@
+"""Findings, reports and their renderers. Nothing here looks at the running job."""

@@ -1,0 +1,82 @@
+"""A run's figures, step by step, in a fixed amount of memory."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Iterator, Mapping
+
+from gradleak.report import tags
+
+_HISTORY_ROWS = 512
+_RECENT_ROWS = 128
+
+Columns = dict[str, list["float | None"]]
+
+
+class _Table:
+    """Allocated whole, so that filling it does not look like the growth that the monitor is looking for."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self.columns: dict[str, array[float]] = {}
+
+    def put(self, index: int, row: Mapping[str, float]) -> None:
+        columns = self.columns
+        if not row.keys() <= columns.keys():
+            columns.update({name: array("d", [math.nan]) * self._rows for name in row if name not in columns})
+        for name, column in columns.items():
+            column[index] = row.get(name, math.nan)
+
+    def get(self, index: int) -> dict[str, float]:
+        return {name: column[index] for name, column in self.columns.items() if not math.isnan(column[index])}
+
+
+class History:
+    """Every one of the last steps, and evenly spaced ones from the whole run."""
+
+    def __init__(self) -> None:
+        self._spaced, self._recent = _Table(_HISTORY_ROWS), _Table(_RECENT_ROWS)
+        self._stride = 1
+        self.steps = 0
+
+    def add(self, sample: Mapping[str, float]) -> None:
+        self._recent.put(self.steps % _RECENT_ROWS, sample)
+        if self.steps % self._stride == 0:
+            if self.steps == self._stride * _HISTORY_ROWS:
+                self._stride *= 2
+                for column in self._spaced.columns.values():
+                    column[: _HISTORY_ROWS // 2] = column[::2]
+            self._spaced.put(self.steps // self._stride, sample)
+        self.steps += 1
+
+    def recent(self, after: int) -> Iterator[dict[str, float]]:
+        """The samples of the steps past `after`, as far back as they are kept."""
+        for index in range(max(after, self.steps - _RECENT_ROWS), self.steps):
+            yield self._recent.get(index % _RECENT_ROWS)
+
+    def columns(self) -> Columns:
+        first_recent = max(0, self.steps - _RECENT_ROWS)
+        spaced = range(0, first_recent, self._stride)
+        recent = range(first_recent, self.steps)
+        columns: Columns = {"step": [index + 1 for index in (*spaced, *recent)]}
+        for measure, late in self._recent.columns.items():
+            if found := tags.tag_of(measure):
+                early = self._spaced.columns.get(measure, [math.nan] * _HISTORY_ROWS)
+                values = [*early[: len(spaced)], *(late[index % _RECENT_ROWS] for index in recent)]
+                columns[found[0]] = [None if math.isnan(value) else round(value / found[1], 4) for value in values]
+        return columns
+
+
+def worst_of(by_rank: list[Columns]) -> Columns:
+    """The largest figure that any rank has for each step."""
+    steps = sorted({step for columns in by_rank for step in columns.get("step", []) if step is not None})
+    steps = steps[-(_HISTORY_ROWS + _RECENT_ROWS) :]
+    worst: dict[str, dict[float | None, float]] = {}
+    for columns in by_rank:
+        for tag, column in columns.items():
+            values = worst.setdefault(tag, {})
+            for step, value in zip(columns["step"], column):
+                if value is not None:
+                    values[step] = max(value, values.get(step, value))
+    return {tag: [values.get(step) for step in steps] for tag, values in worst.items()}

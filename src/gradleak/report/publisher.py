@@ -1,0 +1,73 @@
+"""Tells the user: once for each finding's new state, in the log, on the charts and in `report.json`."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+from gradleak.errors import LeakWarning
+from gradleak.faults import Faults
+from gradleak.messages import say
+from gradleak.report import text
+from gradleak.report.finding import Finding, calls_for_action
+from gradleak.report.report import Report
+from gradleak.report.store import Store
+
+Row = tuple[int, dict[str, float]]
+"""A position on the charts' axis, and the figures by tag."""
+
+
+class Charts(Protocol):
+    def scalars(self, row: Mapping[str, float], step: int) -> None: ...
+
+    def text(self, diagnosis: str, step: int) -> None: ...
+
+
+class Publisher:
+    def __init__(self, on_leak: str, store: Store | None, charts: Sequence[Charts], faults: Faults) -> None:
+        self._on_leak = on_leak
+        self._store = store
+        self._charts = charts
+        self._faults = faults
+        self._announced: set[tuple[str, str, bool, bool]] = set()
+        self._charted = ""
+        self._path: str | None = None
+
+    def chart(self, rows: Iterable[Row]) -> None:
+        for position, row in rows:
+            for index, charts in enumerate(self._charts):
+                self._faults.run(f"writing to logger {index + 1}", charts.scalars, row, position)
+
+    def save(self, report: Report, position: int, rank: int = 0) -> None:
+        stem = f"report-rank{rank}" if rank else "report"
+        if self._store is not None:
+            self._path = self._faults.attempt(f"writing {self._store.path(stem)}.json", self._store.write, report, stem)
+        if (report.findings or report.out_of_memory or self._charted) and str(report) != self._charted:
+            self._charted = str(report)
+            for index, charts in enumerate(self._charts):
+                self._faults.run(f"writing to logger {index + 1}", charts.text, self._charted, position)
+
+    def announce(self, report: Report) -> None:
+        for finding in report.findings:
+            state = (finding.kind, finding.culprit, finding.confirmed, finding.repaired)
+            if state not in self._announced:
+                self._announced.add(state)
+                self._announce(finding, report)
+
+    def conclude(self, report: Report) -> None:
+        """The last word on a run: one line if it was healthy."""
+        lines = text.outcome(report)
+        notable = report.findings or report.out_of_memory
+        if notable and self._path:
+            lines.append(text.printable(f"Report: {self._path}"))
+        say("\n".join(lines), logging.WARNING if notable else logging.INFO)
+
+    def _announce(self, finding: Finding, report: Report) -> None:
+        if not calls_for_action(finding) or report.out_of_memory:
+            say(f"gradleak: {finding}\n", logging.WARNING)
+        elif self._on_leak == "stop":
+            say(f"gradleak: {finding}\n", logging.ERROR)
+        elif self._on_leak == "warn":
+            warnings.warn(f"{finding}\n", LeakWarning, stacklevel=1)

@@ -1,0 +1,142 @@
+"""The result of a run, and its stored form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from gradleak.report import text
+from gradleak.report.finding import KINDS, Finding
+
+FORMAT = 1
+_LARGEST_FILE = 16 * 1024**2
+
+
+@dataclass
+class Report:
+    """What a run found. `str()` gives every diagnosis and the verdict."""
+
+    findings: list[Finding] = field(default_factory=list)
+    """Worst first."""
+    halted: bool = False
+    checkpoint: str | None = None
+    checkpoint_error: str | None = None
+    steps: int = 0
+    out_of_memory: tuple[str, ...] = ()
+    """What is known about an out-of-memory error that ended the run, line by line."""
+    history: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
+    """Columns of equal length: `step`, and one for each tag."""
+
+    def __str__(self) -> str:
+        return text.whole(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `report.json` holds, in JSON's own types."""
+        return {
+            "format": FORMAT,
+            **_plain(self),
+            "findings": [_plain(finding) for finding in self.findings],
+            "history": {name: list(column) for name, column in self.history.items()},
+        }
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a `report.json`, from a path or an fsspec URL.
+
+        Raises:
+            ValueError: If the file is cut off, foreign, oversized or from a newer release.
+        """
+        from fsspec.core import url_to_fs
+
+        filesystem, inner = url_to_fs(os.fspath(path))
+        with filesystem.open(inner, "rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+        try:
+            return _parse(content)
+        except ValueError as error:
+            raise ValueError(text.printable(f"{os.fspath(path)}: {error}")) from None
+
+
+def _plain(record: Report | Finding) -> dict[str, Any]:
+    values = {item.name: getattr(record, item.name) for item in dataclasses.fields(record)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _parse(content: bytes) -> Report:
+    if len(content) > _LARGEST_FILE:
+        raise ValueError(f"too large to be a gradleak report (over {_LARGEST_FILE // 1024**2} MiB)")
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError):
+        raise ValueError("not a gradleak report: it is cut off, empty or not JSON") from None
+    if not isinstance(data, dict) or not _is_count(data.get("format")) or data["format"] < 1:
+        raise ValueError("not a gradleak report: it has no format number")
+    if data["format"] > FORMAT:
+        raise ValueError(f"format {data['format']} is newer than this gradleak reads ({FORMAT}): upgrade gradleak")
+    fields = _checked(data, _REPORT_FIELDS)
+    fields["findings"] = [Finding(**_checked(finding, _FINDING_FIELDS)) for finding in fields["findings"]]
+    return Report(**fields)
+
+
+_Check = Callable[[Any], bool]
+
+
+def _checked(data: dict[str, Any], checks: dict[str, _Check]) -> dict[str, Any]:
+    for name, check in checks.items():
+        if name not in data or not check(data[name]):
+            raise ValueError(f"not a gradleak report: {name!r} is missing or has the wrong type")
+    return {name: tuple(data[name]) if isinstance(data[name], list) else data[name] for name in checks}
+
+
+def _is(kind: type) -> _Check:
+    return lambda value: isinstance(value, kind)
+
+
+def _or_none(check: _Check) -> _Check:
+    return lambda value: value is None or check(value)
+
+
+def _list_of(check: _Check) -> _Check:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and _is_number(value)
+
+
+def _is_history(value: Any) -> bool:
+    if not isinstance(value, dict) or not all(map(_list_of(_or_none(_is_number)), value.values())):
+        return False
+    steps = value.get("step", [])
+    return None not in steps and all(len(column) == len(steps) for column in value.values())
+
+
+_REPORT_FIELDS: dict[str, _Check] = {
+    "findings": _list_of(_is(dict)),
+    "halted": _is(bool),
+    "checkpoint": _or_none(_is(str)),
+    "checkpoint_error": _or_none(_is(str)),
+    "steps": _is_count,
+    "out_of_memory": _list_of(_is(str)),
+    "history": _is_history,
+}
+_FINDING_FIELDS: dict[str, _Check] = {
+    "kind": lambda value: value in KINDS,
+    **dict.fromkeys(("culprit", "device", "phase", "fix", "summary"), _is(str)),
+    **dict.fromkeys(("location", "source"), _or_none(_is(str))),
+    **dict.fromkeys(("confirmed", "repaired"), _is(bool)),
+    **dict.fromkeys(("bytes_per_step", "nodes_per_step"), _is_number),
+    **dict.fromkeys(("chain", "notes"), _list_of(_is(str))),
+    "step": _is_count,
+    "ranks": _list_of(_is_count),
+    "steps_to_oom": _or_none(_is_count),
+    "seconds_to_oom": _or_none(_is_number),
+}

@@ -1,0 +1,58 @@
+"""Figures and diagnoses as TensorBoard events."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from gradleak import torch_private
+from gradleak.report import tags
+
+
+def _chart(*names: str) -> list[Any]:
+    return ["Multiline", [f"^{re.escape(tags.PREFIX)}{name}$" for name in names]]
+
+
+_HOST = {"Host memory (MiB)": _chart("host_rss_mib", "host_heap_mib")}
+_GPU = {"GPU memory (MiB)": _chart("gpu_.*_mib")}
+_GRAPH = {
+    "Graph (nodes)": _chart(*tags.GRAPH),
+    "Live Functions (instances)": _chart(f"{tags.FUNCTIONS}.*"),
+}
+
+
+class Board:
+    """Writes to a `SummaryWriter`, torch's or tensorboardX's."""
+
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+        self._takes_summaries = any(kind.__module__.startswith("torch.") for kind in type(writer).__mro__)
+        self._described: set[str] = set()
+
+    def scalars(self, row: Mapping[str, float], step: int) -> None:
+        if not self._described:
+            # TensorBoard shows a run's first layout. Writing ours this late leaves that place to the user's own.
+            gpu = _GPU if "gpu_allocated_mib" in row else {}
+            self._writer.add_custom_scalars({"gradleak": {**gpu, **_HOST, **_GRAPH}})
+        if self._takes_summaries:
+            # One event for the row costs half as much as one for each value.
+            summary = Summary()
+            for tag, figure in row.items():
+                value = summary.value.add(tag=tags.PREFIX + tag, simple_value=figure)
+                if tag not in self._described:
+                    value.metadata.summary_description = tags.describe(tag)
+                    value.metadata.plugin_data.plugin_name = "scalars"
+            torch_private.event_writer(self._writer).add_summary(summary, step)
+        else:
+            for tag, figure in row.items():
+                self._writer.add_scalar(tags.PREFIX + tag, figure, step)
+        self._described.update(row)
+
+    def text(self, diagnosis: str, step: int) -> None:
+        # TensorBoard renders Markdown. Nothing in an indented block can end it, as a fence could be ended.
+        self._writer.add_text(f"{tags.PREFIX}report", textwrap.indent(diagnosis, "    ", lambda _: True), step)
+        self._writer.flush()

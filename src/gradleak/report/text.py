@@ -1,0 +1,82 @@
+"""Findings and reports as plain text."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from gradleak.report import units
+
+if TYPE_CHECKING:
+    from gradleak.report.finding import Finding
+    from gradleak.report.report import Report
+
+_MOST_LINES = 25
+_MOST_RANKS = 8
+
+
+def diagnosis(finding: Finding) -> str:
+    head = [f"{finding.summary or finding.culprit} ({status(finding)})", ""]
+    if finding.chain:
+        head.append("    " + " -> ".join(finding.chain))
+    if finding.location:
+        head.append(f"    {finding.location}    {finding.source or ''}".rstrip())
+    fix = ["", *_wrapped(f"Fix: {finding.fix}")][:8]
+    notes = [line for note in (*finding.notes, *forecast(finding)) for line in _wrapped(note)]
+    lines = [*head, *[""] * bool(head[-1]), *notes][: _MOST_LINES - len(fix)] + fix
+    return "\n".join(map(printable, lines))
+
+
+def status(finding: Finding) -> str:
+    state = "repaired" if finding.repaired else "confirmed" if finding.confirmed else "suspected"
+    ranks = ", ".join(map(str, finding.ranks[:_MOST_RANKS]))
+    if len(finding.ranks) > _MOST_RANKS:
+        ranks += f" and {len(finding.ranks) - _MOST_RANKS} more"
+    return f"{finding.kind}, {state} at step {finding.step}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
+
+
+def forecast(finding: Finding) -> list[str]:
+    if finding.steps_to_oom is None:
+        return []
+    memory = "host memory" if finding.device == "cpu" else f"memory on {finding.device}"
+    time = "" if finding.seconds_to_oom is None else f" (about {units.duration(finding.seconds_to_oom)})"
+    return [f"At this rate, {memory} runs out in {units.counted(finding.steps_to_oom, 'step')}{time}."]
+
+
+def verdict(report: Report) -> str:
+    batches = units.counted(report.steps, "batch")
+    if report.halted:
+        return f"halted after {batches} because of a leak."
+    if report.out_of_memory:
+        return f"out of memory after {batches}."
+    if not report.findings:
+        return f"no leak found in {batches}."
+    repaired = sum(finding.repaired for finding in report.findings)
+    suspected = sum(not finding.confirmed for finding in report.findings)
+    counts = {"confirmed": len(report.findings) - repaired - suspected, "repaired": repaired, "suspected": suspected}
+    found = ", ".join(units.counted(count, f"{state} leak") for state, count in counts.items() if count)
+    return f"{found} in {batches}."
+
+
+def outcome(report: Report) -> list[str]:
+    lines = [f"gradleak: {verdict(report)}", *report.out_of_memory]
+    if report.checkpoint:
+        lines.append(f"Mend the leak, then resume with ckpt_path={report.checkpoint!r}")
+    if report.checkpoint_error:
+        lines.append(f"The checkpoint could not be written: {report.checkpoint_error}")
+    return list(map(printable, lines))
+
+
+def whole(report: Report) -> str:
+    return "\n\n".join([*map(diagnosis, report.findings), "\n".join(outcome(report))])
+
+
+def printable(line: str) -> str:
+    """Names come from users' code and data, and must not break a line or steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
+def _wrapped(paragraph: str) -> list[str]:
+    return textwrap.wrap(
+        paragraph, 110, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )

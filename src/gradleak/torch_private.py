@@ -1,0 +1,241 @@
+"""Every private torch name that gradleak uses, and the start-up checks that they still work."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+Node = Any
+
+# Reading through the C base class skips whatever a tensor subclass overrides.
+_TensorBase: Any = Tensor.__mro__[1]
+requires_grad: Callable[[Tensor], bool] = _TensorBase.requires_grad.__get__
+is_leaf: Callable[[Tensor], bool] = _TensorBase.is_leaf.__get__
+grad_of: Callable[[Tensor], Tensor | None] = _TensorBase.grad.__get__
+_grad_fn: Callable[[Tensor], Node] = _TensorBase.grad_fn.__get__
+
+
+def read(tensor: Tensor, name: str) -> Any:
+    """A property or method of `tensor` as torch itself defines it."""
+    return getattr(_TensorBase, name).__get__(tensor)
+
+
+def no_overrides() -> AbstractContextManager[Any]:
+    """Keeps `__torch_function__` of subclasses and modes from running."""
+    guard: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return guard
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return _TensorBase._base.__get__(tensor)  # type: ignore[no-any-return]
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any] | None:
+    return _TensorBase._backward_hooks.__get__(tensor)  # type: ignore[no-any-return]
+
+
+def has_graph(tensor: Tensor) -> bool:
+    """Whether `tensor` keeps nodes alive, found without giving any node a Python wrapper."""
+    if not requires_grad(tensor):
+        return False
+    base = base_of(tensor)
+    return (base is not None and requires_grad(base)) or not is_leaf(tensor)
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """The newest node that `tensor` keeps alive."""
+    base = base_of(tensor)
+    if base is None:
+        return _grad_fn(tensor)
+    # Asking a view for its grad_fn after an in-place write would rebuild it, or raise.
+    if read(tensor, "_version") and requires_grad(base):
+        return _grad_fn(base)
+    return _grad_fn(tensor) or _grad_fn(base)
+
+
+def storages_of(tensor: Tensor) -> Iterator[tuple[int, int, str]]:
+    """(identity, bytes, device) of each storage that `tensor` pins."""
+    if is_wrapper(type(tensor)):
+        return
+    layout = read(tensor, "layout")
+    if layout is torch.strided or read(tensor, "is_nested"):
+        storage = _TensorBase.untyped_storage(tensor)
+        if (device := str(storage.device)) != "meta":
+            yield storage._cdata, storage.nbytes(), device
+    elif layout in _SPARSE_PARTS:
+        plain = _TensorBase.detach(tensor)
+        for part in _SPARSE_PARTS[layout]:
+            yield from storages_of(read(plain, part)())
+
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether tensors of this type, such as DTensor, keep their data in attributes and not in a storage."""
+    if kind is Tensor or kind is torch.nn.Parameter:
+        return False
+    lookup = type.__getattribute__
+    return lookup(kind, "__torch_dispatch__") is not Tensor.__torch_dispatch__
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next node will get."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def leaf_node_type() -> type:
+    return torch._C._functions.AccumulateGrad  # type: ignore[attr-defined,no-any-return]
+
+
+def context_classes() -> list[type]:
+    """The `ctx` class of every custom Function."""
+    return BackwardCFunction.__subclasses__()  # type: ignore[return-value]
+
+
+def is_context(node: Node) -> bool:
+    return issubclass(type(node), BackwardCFunction)
+
+
+def function_of(context_class: type) -> type:
+    return vars(context_class).get("_forward_cls", context_class)  # type: ignore[no-any-return]
+
+
+def is_in_graph(ctx: Node) -> bool:
+    """False for a `ctx` that never joined a graph or has left it, whose sequence number must not be read."""
+    try:
+        return bool(torch._C._FunctionBase.next_functions.__get__(ctx))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False
+
+
+def backward_has_freed(ctx: Node) -> bool:
+    """Whether a backward without `retain_graph` has passed through `ctx`."""
+    try:
+        _ = ctx._raw_saved_tensors
+    except RuntimeError:
+        return True
+    return False
+
+
+def shows_saved_tensors() -> bool:
+    """Older releases can only unpack a saved tensor, which under checkpointing would recompute it."""
+    return hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
+    """(tensor or packed object, unpack hook or None) for all that `node` saved, without running any hook."""
+    if not shows_saved_tensors():
+        return
+    names = ("_raw_saved_tensors",) if is_context(node) else _saved_names(type(node))  # type: ignore[arg-type]
+    for name in names:
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:
+            continue  # Backward has freed them.
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            if slot is not None and (data := slot.data) is not None:
+                yield data, slot.unpack_hook
+
+
+@functools.cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def autocast_cache_is_open() -> bool:
+    """Whether an autocast region is open, so that its cache of casts is not being emptied."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and torch.is_autocast_cache_enabled()
+
+
+def profiler_is_recording() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of an `nn.Module`, with its children, parameters and buffers under the names that users type."""
+    members = dict(attributes)
+    for registry in ("_modules", "_parameters", "_buffers"):
+        if issubclass(type(members.get(registry)), dict):
+            members.update(dict.items(members.pop(registry)))
+    return members
+
+
+def is_buffer(module: object, name: str | None) -> bool:
+    return name in object.__getattribute__(module, "__dict__").get("_buffers", ())
+
+
+def event_writer(summary_writer: Any) -> Any:
+    """The writer under torch's SummaryWriter, which takes many values as one event."""
+    return summary_writer._get_file_writer()
+
+
+def cuda_memory_fraction(device: torch.device) -> float:
+    getter = getattr(torch.cuda, "get_per_process_memory_fraction", None)
+    return float(getter(device)) if getter else 1.0
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, token: object) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Any:
+        return inputs[1]
+
+
+def _probe(token: object = None) -> Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        result: Tensor = _Probe.apply(torch.empty(0, device="cpu", requires_grad=True), token)
+    return result
+
+
+def setup_context_leaks_its_result() -> bool:
+    """Whether this torch never drops what `setup_context` returns."""
+    token: set[None] = set()
+    alive = weakref.ref(token)
+    _probe(token)
+    del token
+    return alive() is not None
+
+
+def context_references(context_classes: list[type]) -> list[int]:
+    """Each live `ctx` holds one reference to its class."""
+    return list(map(sys.getrefcount, context_classes))
+
+
+def idle_context_references() -> int:
+    """What `context_references` gives for a class with no instance."""
+    return context_references([_Probe._backward_cls])[0]  # type: ignore[attr-defined]
+
+
+def check_function_counts() -> None:
+    idle = idle_context_references()
+    output = _probe()
+    if idle_context_references() != idle + 1 or backward_has_freed(output.grad_fn):
+        raise RuntimeError("this Python and torch do not count references to a Function's class")
+
+
+def check_nodes() -> None:
+    before = next_sequence_number()
+    node = node_of(_probe())
+    if node is None or sequence_number(node) != before or not isinstance(node.metadata, dict) or not leaf_node_type():
+        raise RuntimeError("this torch does not number its autograd nodes")
