@@ -20,7 +20,8 @@ from gradleak.detect.trends import Trends
 from gradleak.diagnose import out_of_memory
 from gradleak.diagnose.census import Roots
 from gradleak.diagnose.cycle_watch import CycleWatch
-from gradleak.diagnose.investigator import Investigator, Occasion, Outcome
+from gradleak.diagnose.investigator import Investigator
+from gradleak.diagnose.occasion import Occasion, Outcome
 from gradleak.faults import Faults
 from gradleak.measure.collector import collector_paused
 from gradleak.measure.sampler import Sampler
@@ -109,7 +110,8 @@ class Engine:
     def validation_started(self) -> None:
         count = self.progress.validations + 1
         # A census on each side shows what validation alone adds. The first few get one, then every doubling.
-        is_bracketed = count <= 3 or count & (count - 1) == 0 or self._outcome.wants_attention
+        is_wanted = self._outcome.wants_attention or self._outcome.watches_validation
+        is_bracketed = count <= 3 or count & (count - 1) == 0 or is_wanted
         if is_bracketed and self._batches_since_review:
             self._review()
         self._validation = _Validation(self._new_budget(), is_bracketed)
@@ -220,7 +222,9 @@ class Engine:
     def _with_forecast(self, finding: Finding) -> Finding:
         if finding.repaired:
             return finding
-        steps = steps_to_oom(self.sampler.memory.headroom(finding.device != "cpu"), finding.bytes_per_step)
+        steps = finding.steps_to_oom
+        if steps is None:
+            steps = steps_to_oom(self.sampler.memory.headroom(finding.device != "cpu"), finding.bytes_per_step)
         seconds = None if steps is None or not self.progress.step_seconds else steps * self.progress.step_seconds
         return replace(finding, steps_to_oom=steps, seconds_to_oom=seconds)
 

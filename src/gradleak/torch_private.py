@@ -38,6 +38,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return _TensorBase._base.__get__(tensor)  # type: ignore[no-any-return]
 
 
+def has_native_owner(tensor: Tensor) -> bool:
+    """Whether C++ holds the tensor too, as a graph that has saved it does."""
+    return bool(_TensorBase._use_count(tensor) > 1)
+
+
 def hooks_of(tensor: Tensor) -> dict[int, Any] | None:
     return _TensorBase._backward_hooks.__get__(tensor)  # type: ignore[no-any-return]
 

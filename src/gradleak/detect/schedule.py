@@ -16,7 +16,8 @@ _LONGEST_COOLDOWN = 8
 class Schedule:
     def __init__(self, patience: int) -> None:
         self._patience = patience
-        self.short_gap = self._gap = self._cooldown = math.ceil(patience / 4)
+        self.short_gap = self._cooldown = math.ceil(patience / 4)
+        self._gap = self.short_gap / 2
         self.due = min(_FIRST_CENSUS, self.short_gap + 1)
         self._rates: dict[str, float] = {}
         self._fastest: dict[str, float] = {}
@@ -24,7 +25,7 @@ class Schedule:
 
     def census_taken(self, step: int, has_leads: bool) -> None:
         self._gap = self.short_gap if has_leads else min(2 * self._gap, _LONGEST_GAP * self._patience)
-        self.due = step + self._gap
+        self.due = step + math.ceil(self._gap)
 
     def hurry(self, step: float) -> None:
         if step < self.due:
@@ -42,5 +43,5 @@ class Schedule:
         self._fastest.update({name: max(rate, self._fastest.get(name, 0.0)) for name, rate in rates.items()})
         self._quiet_until = step + self._cooldown
         self._cooldown = min(2 * self._cooldown, _LONGEST_COOLDOWN * self._patience)
-        self._gap = math.ceil(self.short_gap / 2)
+        self._gap = self.short_gap / 2
         self.hurry(step)

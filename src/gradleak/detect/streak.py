@@ -8,6 +8,7 @@ from dataclasses import dataclass
 _RISES_FOR_A_TREND = 3
 # A cache that saturates still gains a little. Below this share of its own pace, it has levelled off.
 _SLOWEST_SHARE = 0.3
+_STAIR_TIMES = 8
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Streak:
         self.since = max(interval.start, interval.end - math.ceil(patience / 4))
         self.first_seen = self.last_rise = self._now = interval.end
         self.rises = 1
-        self.gained = self._first_gain = self.last_gain = gain
+        self.gained = self._first_gain = self.last_gain = self._largest_gain = gain
+        self._was_stair = False
         self._first_steps = self._shortest_rise = interval.steps or patience
         self._longest_pause = 0
         self._idle_validations = 0
@@ -41,6 +43,7 @@ class Streak:
         self._credit_phase(interval, gain)
 
     def observe(self, interval: Interval, gain: float) -> None:
+        gain = self._without_stair(interval, gain)
         pace = self.rate if self.rises > 1 and self.phase == "training" else 0.0
         rose = gain > 0 and gain >= _SLOWEST_SHARE * pace * interval.steps
         self._now = interval.end
@@ -93,6 +96,16 @@ class Streak:
 
     def has_lasted(self, steps: float) -> bool:
         return self.is_active and not self.is_young and self.span >= steps
+
+    def _without_stair(self, interval: Interval, gain: float) -> float:
+        """One jump far above the pace counts as an ordinary gain. A second in a row is the new pace."""
+        usual = max(self._largest_gain, self.rate * interval.steps)
+        is_stair = gain > _STAIR_TIMES * usual and not self._was_stair
+        self._was_stair = is_stair
+        if is_stair:
+            return usual
+        self._largest_gain = max(self._largest_gain, gain)
+        return gain
 
     def _credit_phase(self, interval: Interval, gain: float) -> None:
         if not interval.validations:

@@ -23,6 +23,8 @@ class Growth(NamedTuple):
     since: int
     span: int
     """The shortest window in which it shows."""
+    until: int = 0
+    """The step of the last sample."""
 
 
 class Floor:
@@ -52,6 +54,10 @@ class Floor:
     def at(self, step: int) -> float:
         return self._values[min(bisect_left(self._steps, step), len(self._values) - 1)] if self._values else 0.0
 
+    @property
+    def last_step(self) -> int:
+        return self._steps[-1] if self._steps else 0
+
     def above_lowest(self) -> float:
         return self._values[-1] - self._values[0] if self._values else 0.0
 
@@ -67,7 +73,8 @@ class Floor:
         since, earlier = self._trace_back(self._steps[-1] - longest, longest_total / _reach(longest), longest)
         latest = self._values[-1] - self.at(self._steps[-1] - longest + _reach(longest))
         rate = total / _reach(span)
-        return Growth(rate, longest_total + earlier + min(latest, rate * (longest - _reach(longest))), since, span)
+        total = longest_total + earlier + min(latest, rate * (longest - _reach(longest)))
+        return Growth(rate, total, since, span, self._steps[-1])
 
     def _spans(self, shortest: int) -> Iterator[int]:
         span = max(shortest, SHORTEST_SPAN)

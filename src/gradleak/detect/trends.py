@@ -28,21 +28,26 @@ MEASURES = {
     "gpu_reserved": Measure("reserved GPU memory", True, False, 64 * KIB, 128 * MIB),
     "anonymous": Measure("resident memory", False, False, 16 * KIB, 64 * MIB),
 }
+_ONE_OBJECT_A_STEP = 40
 _WORKLOAD = ("nodes_created", "batch_bytes")
 
 
 class Trends:
     def __init__(self) -> None:
         self.floors = {name: Floor() for name in (*MEASURES, *_WORKLOAD, "stale_nodes")}
+        self._step = 0
 
     def add(self, step: int, sample: Mapping[str, float]) -> None:
-        floors = self.floors
+        floors, self._step = self.floors, step
         for name, value in sample.items():
             if name in floors:
                 floors[name].add(step, value)
 
     def rising(self, span: int) -> dict[str, Growth]:
         least = {"stale_nodes": 0.0, **{name: measure.least_rate for name, measure in MEASURES.items()}}
+        if self.floors["host_heap"].last_step < self._step - span // 5:
+            # The heap is too slow to read, or cannot be. Every tensor that is kept is a Python object too.
+            least["python"] = _ONE_OBJECT_A_STEP
         return {name: growth for name, rate in least.items() if (growth := self.floors[name].growth(span, rate))}
 
     def workload_grew(self, since: int, step: int) -> bool:

@@ -128,20 +128,20 @@ class Census:
                 if type(name) is not str or (name.startswith("__") and type(value) is not types.FunctionType):
                     continue
                 if issubclass(type(value), type):
-                    self._is_owned(value)
+                    self.is_owned(value)
                 elif type(value) in (staticmethod, classmethod):
                     self._add_root(prefix + name, value.__func__, self._queue)
                 elif type(value) is not types.FunctionType or self._user_code.owns_function(value):
                     self._add_root(prefix + name, value, self._queue)
 
-    def _is_owned(self, kind: type) -> bool:
+    def is_owned(self, kind: type) -> bool:
         """Whether the class is the user's. The first time, its attributes join the search."""
         if id(kind) not in self._owned:
             self._owned[id(kind)] = self._user_code.owns_class(kind)
             if self._owned[id(kind)]:
                 self._classes.append(kind)
                 for base in objects.lineage(kind)[1:]:
-                    self._is_owned(base)
+                    self.is_owned(base)
         return self._owned[id(kind)]
 
     def _drain(self, queue: deque[Place]) -> None:
@@ -168,12 +168,12 @@ class Census:
         # Each item may be a figure or the like, with thousands of parts whose names mean nothing to the user.
         newest = objects.newest_items(place.obj, shape, 1)[0][1]
         is_object = id(type(newest)) not in SCALARS and self.scales.shapes.of(newest).category is Category.OBJECT
-        return is_object and not self._is_owned(type(newest))
+        return is_object and not self.is_owned(type(newest))
 
     def _visit(self, place: Place, shape: Shape) -> None:
         obj: Any = place.obj
         self.scales.weigh_one(obj, shape, place, place.tally)
-        owned = self._is_owned(type(obj))
+        owned = self.is_owned(type(obj))
         found: list[Edge] = objects.edges(obj, shape)
         if shape.category is Category.CONTAINER:
             found += objects.item_edges(obj, shape, _NAMED_ITEMS)
@@ -184,6 +184,8 @@ class Census:
             if id(obj.__globals__) not in self._namespaces:
                 self._globals.append(obj.__globals__)
         seen = self.scales.seen
+        # Where one thing has two names, the public one wins.
+        found.sort(key=lambda edge: edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_")
         for link, key, child in found:
             kind = id(type(child))
             if kind in SCALARS:

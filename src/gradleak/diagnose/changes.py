@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gradleak.detect.trend import Growth
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.tally import Tally
+
+
+class Accounts:
+    """What all holders together gained or lost, census by census."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[int, Tally]] = deque(maxlen=64)
+        self._last_release = (-1, 0.0)
+
+    def add(self, step: int, change: Mapping[str, Tally]) -> None:
+        net = Tally()
+        for one in change.values():
+            net.add(one)
+        self._entries.append((step, net))
+        if (freed := -sum(min(0.0, one.bytes) for one in change.values())) > 0:
+            self._last_release = step, freed
+
+    def cover(self, growth: Growth, on_gpu: bool) -> bool:
+        """Whether holders that are no leads, such as a cache that has all but filled, took half of the growth."""
+        nets = [net for step, net in self._entries if step > growth.since]
+        return 2 * sum(net.gpu_bytes if on_gpu else net.host_bytes for net in nets) >= growth.total
+
+    def outdate(self, growth: Growth) -> bool:
+        """Whether a holder has let go of much of the growth since its measure was last read."""
+        step, freed = self._last_release
+        return growth.until <= step and 4 * freed > growth.total
 
 
 class Record(NamedTuple):

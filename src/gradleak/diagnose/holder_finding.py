@@ -79,6 +79,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
     )
     return Case(
         finding,
+        is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
+        host_rate=cost.host_bytes if cost else 0.0,
         is_trimmed=source.is_trimmed(nearby, name),
         is_cleared_each_epoch=source.is_cleared_each_epoch(nearby, name),
     )
@@ -93,17 +95,33 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
         makers = ("subplots", "figure")
         found = source.sites(census.files, "pyplot")
         return source.best(found, lambda site: any(name in makers for name, _ in site.calls())), "", []
-    # The deepest name on the path that the user's code mentions.
-    for named in (one for one in place.ancestry() if one.name and (one.parent or one is place)):
-        assert named.name is not None
-        bases = objects.lineage(type(named.parent.obj)) if named.parent else ()
-        files = [file for base in bases for file in source.files_of(base) if not is_library_file(file)]
-        owners = [objects.name_of(base) for base in bases] if files else []
-        nearby = list(source.sites([*files, *census.files], named.name))
+    if objects.is_lru_cache(place.obj) and (cached := source.plain_function(vars(place.obj).get("__wrapped__"))):
+        return next(iter(source.sites_in(cached)), None), "", []
+    named = [one for one in place.ancestry() if one.name]
+    fallback: tuple[Site | None, str, list[Site]] = None, "", []
+    # The deepest name on the path that the user's code stores to. A root counts only if there is no other.
+    for one in [one for one in named if one.parent] or named:
+        name = str(one.name)
+        nearby = _sites_about(one, census)
+        made = type(place.obj) is itertools.cycle and source.creating_site(nearby, name)
         hint = "val" if holder.phase == "validation" else "train"
-        if site := source.storing_site(nearby, named.name, owners, hint):
-            return site, named.name, nearby
-    return None, "", []
+        is_attribute = bool(one.parent) and one.path.endswith(f".{name}")
+        owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
+        site = made or source.storing_site(nearby, name, hint, owners if is_attribute else ())
+        if site and (made or source.stores_in_loop(site, name)):
+            return site, name, nearby
+        if site and not fallback[0]:
+            fallback = site, name, nearby
+    return fallback
+
+
+def _sites_about(place: Place, census: Census) -> list[Site]:
+    bases = objects.lineage(type(place.parent.obj)) if place.parent else ()
+    files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
+    owners = {objects.name_of(base) for base in bases}
+    found = source.sites([*files, *census.files], str(place.name))
+    # `self.name` in some other class is some other thing.
+    return [site for site in found if not (files and site.owner not in owners and f"self.{place.name}" in site.text)]
 
 
 def _hook_site(place: Place, census: Census) -> Site | None:
@@ -158,6 +176,8 @@ def _graph_fix(holder: Holder, cost: GraphCost) -> str:
         fix = "give the metric detached tensors, and call its reset() at the end of each epoch."
     elif objects.is_lru_cache(place.obj):
         fix = _CACHE_FIX
+    elif issubclass(type(holder.places[0].newest), BaseException):
+        fix = _EXCEPTION_FIX
     elif issubclass(type(owner), Tensor) and place.name == "grad":
         fix = "use torch.autograd.grad(..., create_graph=True) in place of backward, or set .grad to None each step."
     elif holder.is_chain and issubclass(type(owner), torch.nn.Module) and torch_private.is_buffer(owner, place.name):
@@ -175,6 +195,7 @@ def _graph_fix(holder: Holder, cost: GraphCost) -> str:
 
 
 _HOOK_FIX = "register the hook once, or keep the handle that registering returns and call its remove() after the step."
+_EXCEPTION_FIX = "store str(error), not the error: its traceback holds every local variable of the step."
 _CACHE_FIX = "tensors hash by identity, so this cache never hits. Remove it, key it by plain values, or set a maxsize."
 
 
@@ -195,7 +216,7 @@ def _growth_advice(holder: Holder) -> tuple[str, str]:
     if _is_pyplot(holder):
         return "pyplot keeps every Figure until it is closed.", "call plt.close(figure) once it is logged or saved."
     if issubclass(type(newest), BaseException):
-        return "An exception holds its traceback, and so every local of the step.", "store str(error), not the error."
+        return "", _EXCEPTION_FIX
     used, pinned = _used_and_pinned(holder.tensors[:16])
     if pinned > max(_PINNED_TIMES * used, _SMALL_TENSOR):
         return (
@@ -204,7 +225,7 @@ def _growth_advice(holder: Holder) -> tuple[str, str]:
         )
     if holder.rate.tensors > 0 and pinned <= _SMALL_TENSOR:
         return (
-            "Tiny tensors fragment the heap, so resident memory can grow far faster than that.",
+            "They are tiny, but tensors kept between large ones stop the heap from being reused.",
             "store value.item() or value.tolist() in place of the tensor.",
         )
     if holder.phase == "validation":

@@ -7,16 +7,16 @@ import queue
 import re
 from collections import defaultdict
 from functools import partial
-from typing import Callable
 
 import torch
 from torch import Tensor
 
 from gradleak.detect.streak import Interval, Streak
 from gradleak.detect.timeline import Timeline
+from gradleak.detect.trends import Trends
 from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
-from gradleak.diagnose.changes import Record, changes, records_of
+from gradleak.diagnose.changes import Accounts, Record, changes, records_of
 from gradleak.diagnose.graph_cost import graph_cost
 from gradleak.diagnose.holder_finding import Holder, holder_case, is_hook_registry
 from gradleak.diagnose.lead import Case, Lead
@@ -37,15 +37,11 @@ _NO_CHANGE = Tally()
 
 
 class Holders:
-    """
-    Args:
-        kept: Gives how much the process as a whole gained between two steps and still has.
-    """
-
-    def __init__(self, options: Options, timeline: Timeline, kept: Callable[[int, int], float]) -> None:
+    def __init__(self, options: Options, timeline: Timeline, trends: Trends) -> None:
+        self.accounts = Accounts()
         self._options = options
         self._timeline = timeline
-        self._kept = kept
+        self._trends = trends
         self._records: dict[str, Record] | None = None
         self._trails: dict[str, Trail] = {}
 
@@ -53,32 +49,44 @@ class Holders:
         records = records_of(census)
         change, tensors = changes(records if self._records is None else self._records, records, census)
         self._records = records
-        self._follow(census, interval, change, tensors)
+        self.accounts.add(interval.end, change)
+        refilling = self._follow(census, interval, change, tensors)
         causes: dict[str, list[Place]] = defaultdict(list)
         for path, place in census.places.items():
             if (trail := self._trails.get(path)) and trail.streak and trail.streak.is_active:
                 causes[f"{_cause_of(place)} {trail.holds_graph}"].append(place)
         found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
-        return [lead for leads in found for lead in leads]
+        return [*refilling, *(lead for leads in found for lead in leads)]
 
     def _follow(
         self, census: Census, interval: Interval, change: dict[str, Tally], tensors: dict[str, list[Tensor]]
-    ) -> None:
+    ) -> list[Lead]:
+        """Returns an excused lead for each holder that has just let go: it may be growing again already."""
         with_graphs = [path for path, place in census.places.items() if place.tally.graphs and path in tensors]
         growing = [path for path, gain in change.items() if gain.bytes > 0]
         for path in (*with_graphs, *growing):
             if path not in self._trails and len(self._trails) < _MOST_TRAILS:
                 self._trails[path] = Trail(self._options.patience)
         touchable = set(with_graphs[:_MOST_HEADS_TOUCHED])
+        refilling = []
         for path, trail in list(self._trails.items()):
             if path in census.places:
+                streak, rate = trail.streak, trail.per_step() if trail.streak else _NO_CHANGE
                 trail.observe(interval, change.get(path, _NO_CHANGE), tensors.get(path, ()), path in touchable)
+                trail.compare_items(census.places[path].obj, census.scales.shapes)
+                if streak and trail.streak is None and census.places[path].items:
+                    trail.refill_rate = rate
+                if trail.streak is None and trail.refill_rate and change.get(path, _NO_CHANGE) != _NO_CHANGE:
+                    rates = trail.refill_rate.host_bytes, trail.refill_rate.gpu_bytes
+                    again = Streak(interval, 1, self._options.patience)
+                    refilling.append(Lead(path, again, *rates, _no_case, trail.holds_graph, is_excused=True))
             else:
                 trail.release()
             if trail.streak is None and trail.longest_released < 0 and path not in touchable:
                 del self._trails[path]
         if len(self._trails) >= _MOST_TRAILS:
             self._trails = {path: one for path, one in self._trails.items() if one.streak and one.streak.is_active}
+        return refilling
 
     def _lead(
         self, key: str, places: list[Place], census: Census, roots: Roots, tensors: dict[str, list[Tensor]]
@@ -97,8 +105,15 @@ class Holders:
                 rate.add(trail.per_step())
             first = max(trails, key=lambda trail: trail.streak.span if trail.streak else 0)
             assert first.streak is not None
-            if not _matters(members[0], first, rate) or not self._is_borne_out(first, first.streak, rate):
+            if not self._is_borne_out(first, first.streak, rate):
                 continue
+            streak = first.streak
+            # The last batch, or its activations, are as large as the batches have become.
+            follows_batch = (
+                not (first.holds_graph or members[0].per_item or first.has_witnesses)
+                and rate.cpu_bytes + rate.gpu_bytes > 0
+            )
+            is_workload = follows_batch and self._trends.workload_grew(streak.since, streak.last_rise)
             held = [tensor for place in members for tensor in tensors.get(place.path, ())]
             holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, held)
             leads.append(
@@ -108,8 +123,10 @@ class Holders:
                     host_rate=rate.host_bytes,
                     gpu_rate=rate.gpu_bytes,
                     describe=partial(self._describe, holder, trails, census),
-                    is_underweighed=first.holds_graph or rate.natives > 0 or members[0].is_partial,
-                    is_excused=is_excused,
+                    is_underweighed=first.holds_graph
+                    or (rate.natives > 0 and rate.bytes >= _LEAST_PYTHON_RATE)
+                    or members[0].is_partial,
+                    is_excused=is_excused or is_workload or not _matters(members[0], first, rate),
                     longest_released=first.longest_released,
                     steps_to_full=_steps_to_full(members[0], first.streak),
                 )
@@ -118,10 +135,10 @@ class Holders:
 
     def _is_borne_out(self, trail: Trail, streak: Streak, rate: Tally) -> bool:
         """Where no witness can show that the holder kept what it had, the process's own measures must."""
-        if trail.holds_graph or trail.has_witnesses or streak.is_young:
+        if trail.holds_graph or trail.has_witnesses or trail.kept_its_items or streak.is_young:
             return True
         middle = (streak.since + streak.last_rise) // 2
-        return self._kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
+        return self._trends.kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
 
     def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
         if not trails[0].holds_graph:
@@ -134,6 +151,10 @@ class Holders:
                 trail.release()
             return None
         return holder_case(holder, cost, census)
+
+
+def _no_case() -> None:
+    return None
 
 
 def _matters(place: Place, trail: Trail, rate: Tally) -> bool:

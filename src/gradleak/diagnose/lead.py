@@ -17,6 +17,10 @@ class Case:
     finding: Finding
     is_unreachable: bool = False
     """A loop through C++ holds it, so no code of the user's can free it."""
+    is_weighed: bool = False
+    """Its graph was walked, so the finding's bytes are its whole cost."""
+    host_rate: float = 0.0
+    """What that graph costs on the host."""
     is_trimmed: bool = False
     is_cleared_each_epoch: bool = False
 

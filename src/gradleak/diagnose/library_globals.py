@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import sys
+import types
+from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 from gradleak.diagnose import objects
 from gradleak.diagnose.objects import SCALARS, Category, Shapes
 from gradleak.diagnose.user_code import UserCode, globals_of
 
+_PLAIN = SCALARS | set(map(id, (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, tuple)))
 _SHORTEST = 3
 _MOST_FOLLOWED = 16
 # These grow when code is imported or read, which the diagnosis itself does.
@@ -50,38 +56,44 @@ class LibraryGlobals:
         return found
 
     def _containers(self) -> Iterator[tuple[_Address, object, int]]:
+        """A process has some 300,000 globals and class attributes, so they are sifted by type at C speed."""
+        measurers = _measurers()
         shapes, opened = Shapes(), set()
         for module_name, module in list(sys.modules.items()):
             if module_name.partition(".")[0] in _BOOKKEEPING or self._user_code.owns_module(module_name):
                 continue
-            for name, value in list(globals_of(module).items()):
-                if id(type(value)) in SCALARS or id(value) in opened or name[:2] == "__":
+            variables = dict(globals_of(module))
+            is_plain = map(_PLAIN.__contains__, map(id, map(type, variables.values())))
+            for name, value in itertools.compress(variables.items(), map(operator.not_, is_plain)):
+                if id(value) in opened or name[:2] == "__":
                     continue
                 if issubclass(type(value), type) and objects.module_of(value) != module_name:
                     continue  # It is looked at under the module that defines it.
                 opened.add(id(value))
-                if (length := _length(value, shapes)) is not None:
-                    yield (module_name, name), value, length
+                if measure := measurers.get(id(type(value))):
+                    yield (module_name, name), value, measure(value)
                     continue
-                for attribute, member in _attributes(value, shapes).items():
-                    if (
-                        id(type(member)) not in SCALARS
-                        and (length := _length(member, shapes))
-                        and attribute[:2] != "__"
-                    ):
-                        yield (module_name, name, attribute), member, length
+                members = _attributes(value, shapes)
+                is_container = map(measurers.__contains__, map(id, map(type, members.values())))
+                for attribute, member in itertools.compress(members.items(), is_container):
+                    if type(attribute) is str and attribute[:2] != "__":
+                        yield (module_name, name, attribute), member, measurers[id(type(member))](member)
 
 
-def _length(value: Any, shapes: Shapes) -> int | None:
-    container = shapes.of(value).container
-    if container is not None:
-        return 0 if container in (tuple, frozenset) else container.__len__(value)  # type: ignore[no-any-return]
-    return value.cache_info().currsize if objects.is_lru_cache(value) else None
+def _measurers() -> dict[int, Callable[[Any], int]]:
+    """How to take the length of each type of container that can grow, by the type's identity."""
+    found: dict[int, Callable[[Any], int]] = {id(type(functools.cache(id))): lambda cache: cache.cache_info().currsize}
+    bases: tuple[Any, ...] = (dict, list, set, deque)
+    for base in bases:
+        kinds = [base]
+        for kind in kinds:
+            found[id(kind)] = base.__len__
+            kinds += type.__subclasses__(kind)
+    return found
 
 
 def _attributes(value: Any, shapes: Shapes) -> dict[str, Any]:
     if issubclass(type(value), type):
         return objects.members(value)
     shape = shapes.of(value)
-    found = objects.attributes(value, shape) if shape.category is Category.OBJECT else {}
-    return {name: member for name, member in list(found.items()) if type(name) is str}
+    return dict(objects.attributes(value, shape)) if shape.category is Category.OBJECT else {}

@@ -93,7 +93,7 @@ def _tensor_hook(pile: Pile, scene: Scene) -> Case | None:
 
 
 def _node_hook(pile: Pile, scene: Scene) -> Case | None:
-    hook = climb(pile.sample[len(pile.sample) // 2]).hook if scene.is_unexplained else None
+    hook = climb(pile.typical()).hook if scene.is_unexplained else None
     return hook and _hook_case(hook, pile.tensors(), scene)
 
 
@@ -224,8 +224,14 @@ def _pile_finding(pile: Pile, site: Site | None, **words: str) -> Finding:
     )
 
 
+def _only_native_code_holds(pile: Pile) -> bool:
+    """A returned value may be a tuple or a list around the tensor."""
+    found = climb(pile.typical())
+    return found.reached_top and len(found.holders) <= 1
+
+
 def _autocast_cache(pile: Pile, scene: Scene) -> Case | None:
-    if not torch_private.autocast_cache_is_open() or not scene.is_unexplained:
+    if not (torch_private.autocast_cache_is_open() and scene.is_unexplained and _only_native_code_holds(pile)):
         return None
     site = _calling(
         scene.files, "autocast", lambda name, _, site: (name == "autocast") * (2 - ("step" in site.function))
@@ -244,6 +250,9 @@ def _autocast_cache(pile: Pile, scene: Scene) -> Case | None:
 def _setup_context_result(pile: Pile, scene: Scene) -> Case | None:
     if not scene.is_unexplained or not torch_private.setup_context_leaks_its_result():
         return None
+    # Torch leaks a reference to the Python object. A tensor that a graph has saved is someone else's leak.
+    if 2 * sum(map(torch_private.has_native_owner, pile.tensors())) > len(pile.sample):
+        return None
     returning = {}
     for function in map(torch_private.function_of, torch_private.context_classes()):
         method = source.plain_function(objects.members(function).get("setup_context"))
@@ -251,7 +260,7 @@ def _setup_context_result(pile: Pile, scene: Scene) -> Case | None:
         if method and not is_ours and (site := source.best(source.sites_in(method), _returns_a_value)):
             returning[function.__name__] = site
     in_use = [name for name in returning if name in scene.functions_seen] or list(returning)
-    if len(in_use) != 1:
+    if len(in_use) != 1 or not _only_native_code_holds(pile):
         return None
     return Case(
         _pile_finding(

@@ -105,7 +105,7 @@ def _starts_profiler(site: source.Site) -> bool:
 
 def _about_orphans(pile: Pile) -> tuple[str, str, str]:
     left = f"Each step leaves {units.counted(pile.per_step().tensors, 'tensor')} that no path of yours reaches."
-    found = climb(pile.sample[len(pile.sample) // 2])
+    found = climb(pile.typical())
     holders = " in a ".join(found.holders)
     if found.is_cycle:
         return (

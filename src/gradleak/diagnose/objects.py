@@ -82,7 +82,7 @@ def lineage(kind: type) -> tuple[type, ...]:
 
 
 def members(kind: type) -> dict[str, Any]:
-    return dict(_type_field["__dict__"].__get__(kind))
+    return _type_field["__dict__"].__get__(kind).copy()  # type: ignore[no-any-return]
 
 
 def is_from(kind: type, package: str) -> bool:
@@ -227,6 +227,14 @@ def newest_items(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
     else:
         values = list(islice((container.__reversed__ if container in (list, deque) else container.__iter__)(obj), most))
     return list(zip(range(container.__len__(obj) - 1, -1, -1), values))
+
+
+def identities_at(obj: Any, shape: Shape, positions: tuple[int, ...]) -> tuple[int, ...]:
+    values = dict.values(obj) if shape.container is dict else None
+    return tuple(
+        id(next(islice(shape.container.__iter__(obj) if values is None else values, position, None), None))
+        for position in positions
+    )
 
 
 def item_edges(obj: object, shape: Shape, most: int) -> list[Edge]:

@@ -17,7 +17,7 @@ from gradleak.diagnose.tally import Tally, storages_of
 from gradleak.measure.tensors import all_tensors
 
 _MOST_SORTED = 20_000
-_SAMPLE_FROM_EACH_END = 64
+_SAMPLE = 128
 # Batches in flight come and go by a few tensors.
 _LEAST_GAIN = 2
 
@@ -36,6 +36,9 @@ class Pile:
     def tensors(self) -> list[Tensor]:
         return [tensor for ref in self.sample if (tensor := ref()) is not None]
 
+    def typical(self) -> weakref.ref[Tensor]:
+        return self.sample[len(self.sample) // 2]
+
     def per_step(self) -> Tally:
         rate = Tally()
         rate.add(self.per_tensor, self.streak.rate if self.streak else 0)
@@ -47,12 +50,17 @@ class Orphans:
         self._patience = patience
         self._piles: dict[str, Pile] | None = None
         self._scanned_at = self._validations = 0
+        self._at_first: frozenset[int] = frozenset()
 
     def growing(self) -> list[Pile]:
         return [pile for pile in (self._piles or {}).values() if pile.streak and pile.streak.is_active]
 
     def scan(self, census: Census, step: int, validations: int, growth_began: int) -> None:
-        piles = _sorted_orphans(census)
+        seen = census.scales.seen
+        orphans = [tensor for tensor in all_tensors() if id(tensor) not in seen]
+        piles = _sorted(orphans, census, self._at_first)
+        if self._piles is None:
+            self._at_first = frozenset(map(id, orphans[-_MOST_SORTED:]))
         interval = Interval(self._scanned_at, step, validations - self._validations)
         for sort, pile in piles.items() if self._piles is not None else ():
             before = (self._piles or {}).get(sort) or Pile(sort)
@@ -74,16 +82,14 @@ class Orphans:
         self._piles, self._scanned_at, self._validations = piles, step, validations
 
 
-def _sorted_orphans(census: Census) -> dict[str, Pile]:
-    seen = census.scales.seen
-    orphans = [tensor for tensor in all_tensors() if id(tensor) not in seen]
+def _sorted(orphans: list[Tensor], census: Census, old: frozenset[int]) -> dict[str, Pile]:
     stride = math.ceil(len(orphans) / _MOST_SORTED) or 1
     by_sort: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in orphans[::stride]:
         if not issubclass(type(tensor), Parameter):
             by_sort[_sort_of(tensor)].append(tensor)
     counted = set(census.scales.storages)
-    return {sort: _pile(sort, tensors, stride, counted) for sort, tensors in by_sort.items()}
+    return {sort: _pile(sort, tensors, stride, counted, old) for sort, tensors in by_sort.items()}
 
 
 def _sort_of(tensor: Tensor) -> str:
@@ -98,10 +104,10 @@ def _sort_of(tensor: Tensor) -> str:
     return "leaf with a graph in grad" if grad is not None and torch_private.has_graph(grad) else "leaf"
 
 
-def _pile(sort: str, tensors: list[Tensor], stride: int, counted: set[int]) -> Pile:
-    # The collector lists its generations one after another, so the newest may be at either end.
-    ends = tensors[:_SAMPLE_FROM_EACH_END] + tensors[_SAMPLE_FROM_EACH_END:][-_SAMPLE_FROM_EACH_END:]
-    pile = Pile(sort, Tally(tensors=len(tensors) * stride), list(map(weakref.ref, ends)))
+def _pile(sort: str, tensors: list[Tensor], stride: int, counted: set[int], old: frozenset[int]) -> Pile:
+    # What the first scan saw may be left from an earlier run, and says nothing about this one.
+    new = [tensor for tensor in tensors if id(tensor) not in old] or tensors
+    pile = Pile(sort, Tally(tensors=len(tensors) * stride), list(map(weakref.ref, new[:_SAMPLE])))
     for tensor in tensors:
         for identity, size, device in storages_of(tensor):
             if identity not in counted:

@@ -21,6 +21,8 @@ class Climb:
     holders: tuple[str, ...] = ()
     """Type names, nearest first."""
     is_cycle: bool = False
+    reached_top: bool = False
+    """No Python object holds the last of them."""
     hook: types.FunctionType | None = None
     """A function that has captured the tensor, and that only C++ holds."""
 
@@ -28,6 +30,8 @@ class Climb:
 def climb(start: weakref.ref[Tensor]) -> Climb:
     """The caller must hold no strong reference to the tensor, or its own lists would be found."""
     path: list[object] = [start()]
+    if path[0] is None:
+        return Climb()
     deadline = time.monotonic() + _MOST_SECONDS
     is_cycle = reached_top = False
     while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and time.monotonic() < deadline:
@@ -39,4 +43,4 @@ def climb(start: weakref.ref[Tensor]) -> Climb:
         del holders
     functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
     hook = functions[0] if functions and reached_top and issubclass(type(path[-1]), dict) else None
-    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, hook)
+    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook)

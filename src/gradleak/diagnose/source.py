@@ -128,19 +128,25 @@ def best(candidates: Iterable[Site], score: Callable[[Site], float]) -> Site | N
     return site if top > 0 else None
 
 
-def storing_site(candidates: Iterable[Site], name: str, owners: Sequence[str] = (), hint: str = "") -> Site | None:
-    """The statement most likely to add to `name`. It prefers the classes in `owners`, and those that mention `hint`."""
+def storing_site(candidates: Iterable[Site], name: str, hint: str = "", owners: Sequence[str] = ()) -> Site | None:
+    """The statement most likely to add to `name`. It prefers those that mention `hint`.
+
+    `owners` are the classes that `name` is an attribute of, if it is one.
+    """
 
     def score(site: Site) -> float:
-        strength = _store_strength(site, name)
-        if not strength:
-            return 0
-        in_loop = site.function not in _SET_UP
-        # `self.name` in some other class is some other thing.
-        elsewhere = bool(owners) and site.owner not in owners and f"self.{name}" in site.text
-        return strength + 3 * in_loop - 4 * elsewhere + 0.5 * bool(hint and hint in f"{site.function} {site.text}")
+        is_local = any(isinstance(target, ast.Name) and target.id == name for target in _targets(site.node))
+        strength = 0 if owners and is_local else _store_strength(site, name)
+        is_hinted = bool(hint and hint in f"{site.function} {site.text}")
+        return strength and strength + 3 * (site.function not in _SET_UP) + 0.5 * is_hinted + 0.75 * (
+            site.owner in owners
+        )
 
     return best(candidates, score)
+
+
+def stores_in_loop(site: Site, name: str) -> bool:
+    return _store_strength(site, name) >= 3 and site.function not in _SET_UP
 
 
 def adding_site(candidates: Iterable[Site], name: str) -> Site | None:

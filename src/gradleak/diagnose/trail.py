@@ -10,6 +10,8 @@ from torch.nn import Parameter
 
 from gradleak import torch_private
 from gradleak.detect.streak import Interval, Streak
+from gradleak.diagnose import objects
+from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.tally import Tally
 from gradleak.measure.walk import Mark, mark_head
 
@@ -29,8 +31,13 @@ class Trail:
         self.is_chain = False
         """One tensor whose history grows, and not a growing number of tensors."""
         self.has_witnesses = False
+        self.kept_its_items = False
         self.longest_released = -1
+        self.refill_rate: Tally | None = None
+        """How fast it grew before it last let go."""
         self._patience = patience
+        self._items = 0
+        self._identities: tuple[int, ...] = ()
         self._first, self._later = Tally(), Tally()
         self._witnesses: list[weakref.ref[Tensor]] = []
         self._head: tuple[int, weakref.ref[Mark]] | None = None
@@ -54,6 +61,16 @@ class Trail:
             ends = (tensors[0], tensors[len(tensors) // 2]) if self.has_witnesses and tensors else ()
             # torch.utils.swap_tensors, which Module.to() may use, refuses a parameter that has a weak reference.
             self._witnesses = [weakref.ref(one) for one in ends if not issubclass(type(one), Parameter)]
+
+    def compare_items(self, holder: object, shapes: Shapes) -> None:
+        """Most Python objects take no weak reference, so their witness is an identity at a position."""
+        shape = shapes.of(holder)
+        count = objects.length(holder, shape) if shape.container and self.streak else 0
+        if count != self._items:
+            again = objects.identities_at(holder, shape, (0, self._items - 1)) if 0 < self._items < count else None
+            self.kept_its_items = again == self._identities
+            self._identities = objects.identities_at(holder, shape, (0, count - 1)) if count else ()
+            self._items = count
 
     def release(self) -> None:
         if self.streak:

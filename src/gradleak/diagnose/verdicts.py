@@ -1,18 +1,23 @@
-"""The rules by which a lead is confirmed. A trend says when to look; only evidence, or a spent budget, halts a run."""
+"""The rules for judging a lead. A trend says when to look; only evidence, or a spent budget, halts a run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from gradleak.detect.budget import Pressure
 from gradleak.detect.progress import Progress
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import MEASURES
 from gradleak.diagnose.lead import Case, Lead
+from gradleak.report import units
+from gradleak.report.finding import Finding
 
 PATIENCES_PER_EPOCH = 10
 """Stands in for an epoch of unknown length, and for a window that the source seems to trim."""
 _EXPLAINING_SHARE = 0.25
+_BLAMED_SHARE = 0.2
 # Small tensors between large ones can make resident memory grow this many times faster than they do.
 _MOST_FRAGMENTATION = 400
 
@@ -32,23 +37,70 @@ def graph_is_confirmed(lead: Lead, case: Case, progress: Progress, patience: int
     return very_long and progress.epoch_steps_left == math.inf and not case.is_cleared_each_epoch
 
 
-def what_would_confirm(case: Case, max_growth: str | None) -> str:
-    budget = f"it grows past {max_growth}" if max_growth else "it is about to exhaust memory"
-    if case.finding.kind == "retained_graph":
-        budget = f"the graphs are still held after an epoch's end, or {budget}"
-    return f"Only suspected: it is confirmed if {budget}, and withdrawn if it levels off or is released."
+def telling(rising: Mapping[str, Growth]) -> dict[str, Growth]:
+    """What an allocator keeps says something of its own only while the memory in use is all but flat."""
+    known = {name: growth for name, growth in rising.items() if name in MEASURES}
+    in_use = {False: 0.0, True: 0.0}
+    for name, growth in known.items():
+        in_use[MEASURES[name].on_gpu] += growth.rate * MEASURES[name].live
+    return {
+        name: growth
+        for name, growth in known.items()
+        if MEASURES[name].live or growth.rate > _MOST_FRAGMENTATION * in_use[MEASURES[name].on_gpu]
+    }
 
 
-def explains(leads: Sequence[Lead], measure: str, growth: Growth) -> bool:
+def explains(leads: Sequence[Lead], measure: str, growth: Growth, share: float = _EXPLAINING_SHARE) -> bool:
     """Whether the leads account for a measure's growth."""
     about = MEASURES[measure]
     local = [lead for lead in leads if not lead.is_in_workers]
     rate = sum(lead.rate_on(about.on_gpu) for lead in local)
-    if rate >= _EXPLAINING_SHARE * growth.rate or any(lead.is_underweighed for lead in local):
+    if rate >= share * growth.rate or any(lead.is_underweighed for lead in local):
         return True
     return not about.live and rate * _MOST_FRAGMENTATION >= growth.rate
 
 
-def steps_it_may_grow(lead: Lead, case: Case, progress: Progress, steps_left: float) -> float:
+def weighed(lead: Lead, case: Case | None) -> Lead:
+    """The lead with the rates of its graph, once that has been walked."""
+    if case is None or not case.is_weighed:
+        return lead
+    size, on_host = case.finding.bytes_per_step, case.finding.device == "cpu"
+    if on_host:
+        return replace(lead, host_rate=size, is_underweighed=False)
+    return replace(lead, gpu_rate=size, host_rate=lead.host_rate + case.host_rate, is_underweighed=False)
+
+
+def overspenders(
+    pressure: Pressure, suspects: Sequence[tuple[Lead, Case | None]], progress: Progress, steps_left: float
+) -> list[tuple[Lead, Case]]:
+    """Who has spent the budget. A lead without a case is excused, and its share of the growth does not count."""
+    on_gpu = MEASURES[pressure.measure].on_gpu
+    rates = [max(lead.rate_on(on_gpu), lead.is_underweighed) for lead, _ in suspects]
+    blamed = [(lead, case, rate) for (lead, case), rate in zip(suspects, rates) if case and rate]
+    if not blamed:
+        return []
+    share, fastest = sum(rate for _, _, rate in blamed) / sum(rates), max(rate for _, _, rate in blamed)
+    return [
+        (lead, case)
+        for lead, case, rate in blamed
+        if rate >= _BLAMED_SHARE * fastest and pressure.is_spent(share, min(steps_left, _horizon(lead, case, progress)))
+    ]
+
+
+def _horizon(lead: Lead, case: Case, progress: Progress) -> float:
     lets_go = case.is_cleared_each_epoch or lead.longest_released >= 0
-    return min(steps_left, lead.steps_to_full, progress.epoch_steps_left if lets_go else math.inf)
+    return min(lead.steps_to_full, progress.epoch_steps_left if lets_go else math.inf)
+
+
+def suspected(finding: Finding, max_growth: int | None) -> Finding:
+    condition = f"it grows past {units.size(max_growth)}" if max_growth else "it is about to exhaust memory"
+    if finding.kind == "retained_graph":
+        condition = f"the graphs are still held after an epoch's end, or {condition}"
+    note = f"Only suspected. It is confirmed if {condition}, and withdrawn if it levels off."
+    return replace(finding, notes=(*finding.notes, note))
+
+
+def over_budget(finding: Finding, pressure: Pressure) -> Finding:
+    limit = "most of the memory that was free" if pressure.is_default else f"max_growth ({units.size(pressure.limit)})"
+    note = f"Memory has grown by {units.size(pressure.growth.total)}, which is past {limit}."
+    return replace(finding, confirmed=True, notes=(*finding.notes, note))

@@ -9,9 +9,12 @@ from typing import Callable, Generic, TypeVar
 
 _T = TypeVar("_T")
 
-_SECONDS_PER_STEP = 15e-6
+_SECONDS_PER_STEP = 10e-6
 _SHARE_OF_STEP = 0.0005
-_CHEAP_SECONDS = 500e-6
+_CHEAP_SECONDS = 300e-6
+# Spent once, so that a sensor of middling cost still shows a trend early in the run.
+_CREDIT_SECONDS = 0.04
+_AFFORDABLE_SECONDS = _CREDIT_SECONDS / 10
 
 
 class Paced(Generic[_T]):
@@ -21,22 +24,26 @@ class Paced(Generic[_T]):
         self._read = read
         self._longest_cheap_wait = longest_cheap_wait
         self._wait = 0
-        self._cheap = True
+        self._is_cheap = True
+        self._credit = _CREDIT_SECONDS
         # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
         self._last_cost = 0.0 if sys.platform == "win32" else math.inf
 
     def poll(self, step_seconds: float, wanted: bool = False) -> _T | None:
         """A reading if one is due, or if it is `wanted` and cheap."""
         self._wait -= 1
-        if self._wait > 0 and not (wanted and self._cheap):
+        if self._wait > 0 and not (wanted and self._is_cheap):
             return None
         # The thread's own clock, so that being pre-empted does not look like cost.
         start = time.thread_time()
         value = self._read()
         spent = time.thread_time() - start
         cost, self._last_cost = min(spent, self._last_cost), spent
-        self._cheap = cost < _CHEAP_SECONDS
         self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))
-        if self._cheap:
+        self._is_cheap = cost < _CHEAP_SECONDS
+        if not self._is_cheap and cost < min(_AFFORDABLE_SECONDS, self._credit):
+            self._credit -= cost
+            self._is_cheap = True
+        if self._is_cheap:
             self._wait = min(self._wait, self._longest_cheap_wait)
         return value

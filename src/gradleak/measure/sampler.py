@@ -30,11 +30,14 @@ class Sampler:
         self._functions = faults.run("counting live Functions", LiveFunctions)
         self.live_functions: dict[str, int] = {}
         self.step_seconds = 0.0
-        self._batches = 0
+        self._batches = self._walked_at = 0
         self._last_end: float | None = None
 
     def see_loss(self, loss: Tensor, is_logged: bool) -> None:
-        if self.graph is not None and (is_logged or self.graph.wants_loss()):
+        # A batch's later losses are walked if its first was.
+        is_overdue = not 0 < self._batches - self._walked_at <= 5 * self._cheap_wait
+        if self.graph is not None and (is_logged or is_overdue or self.graph.wants_loss()):
+            self._walked_at = self._batches
             with collector_paused(), torch_private.no_overrides():
                 self._faults.run("walking the loss's graph", self.graph.see_loss, loss)
 

@@ -1,0 +1,15 @@
+# LEAKS ON PURPOSE: the run is halted after three batches, with exit status 3.
+# gradleak fit --config configs/leaky.yaml
+seed_everything: 0
+model:
+  class_path: examples.digits.LeakyMlp
+data:
+  class_path: examples.digits.Digits
+trainer:
+  max_epochs: 5
+  devices: 1
+  log_every_n_steps: 10
+  callbacks:
+    - class_path: gradleak.LeakMonitor
+      init_args:
+        on_leak: stop

@@ -1,0 +1,71 @@
+"""Decides when growth that no lead accounts for deserves a finding of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from gradleak.detect.trend import Growth
+from gradleak.detect.trends import MEASURES, Trends
+from gradleak.diagnose import verdicts
+from gradleak.diagnose.census import Census
+from gradleak.diagnose.changes import Accounts
+from gradleak.diagnose.lead import Lead
+from gradleak.diagnose.no_holder import no_holder_finding
+from gradleak.diagnose.occasion import Occasion, Outcome
+from gradleak.diagnose.unreached import Unreached
+from gradleak.measure.memory import Memory
+from gradleak.report.finding import Finding
+
+_SLOWEST_SHARE = 0.3
+
+
+def key_of(finding: Finding) -> str:
+    return f"no holder on {finding.device}"
+
+
+class Unheld:
+    def __init__(self, patience: int, trends: Trends, unreached: Unreached, memory: Memory) -> None:
+        self._patience, self._trends, self._unreached, self._memory = patience, trends, unreached, memory
+        self._fastest: dict[str, Growth] = {}
+        self._findings: dict[str, Finding] = {}
+
+    def describe(self, measure: str, growth: Growth, census: Census | None, occasion: Occasion) -> Finding:
+        piles = self._unreached.orphans.growing() if census else ()
+        return no_holder_finding(measure, growth, occasion.rising, self._trends, census, piles, self._memory.device)
+
+    def suspects(
+        self, census: Census, occasion: Occasion, leads: Sequence[Lead], accounts: Accounts, outcome: Outcome
+    ) -> Iterator[Finding]:
+        step = occasion.progress.step
+        earlier, self._findings = self._findings, {}
+        for name, growth in verdicts.telling(occasion.rising).items():
+            if occasion.has_cycles or verdicts.explains(leads, name, growth) or self._is_benign(name, growth, step):
+                continue
+            if accounts.cover(growth, MEASURES[name].on_gpu):
+                continue
+            missing = MEASURES[name].least_total - growth.total
+            due = max(growth.since + self._patience, step + missing / growth.rate)
+            is_outdated = occasion.progress.ended or accounts.outdate(growth)
+            is_searched = self._unreached.searches_since(growth.since) >= 2 and not self._unreached.is_busy
+            if name in earlier or (due <= step and is_searched and not is_outdated):
+                self._findings[name] = earlier.get(name) or self.describe(name, growth, census, occasion)
+                yield self._findings[name]
+            else:
+                outcome.look_at(max(due, step + self._patience / 4, step + (step - growth.since) / 4))
+        if occasion.is_exhaustive and not leads:
+            yield from self._piles(census, occasion)
+
+    def _is_benign(self, name: str, growth: Growth, step: int) -> bool:
+        fastest = self._fastest.get(name)
+        if fastest is None or growth.rate > fastest.rate or growth.since > fastest.until:
+            fastest = self._fastest[name] = growth
+        # A cache that is filling up slows down, and then shows only in ever longer windows.
+        is_fading = growth.rate < _SLOWEST_SHARE * fastest.rate or step - growth.until > 4 * growth.span
+        return is_fading or self._trends.workload_grew(growth.since, step)
+
+    def _piles(self, census: Census, occasion: Occasion) -> Iterator[Finding]:
+        for pile in self._unreached.orphans.growing():
+            if pile.streak and pile.streak.has_lasted(2 * self._patience):
+                growth = Growth(pile.per_step().bytes, 0, pile.streak.since, pile.streak.span)
+                yield self.describe("host_heap", growth, census, occasion)
+                return

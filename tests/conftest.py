@@ -1,0 +1,28 @@
+import gc
+import logging
+import os
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """Faults in the monitor are fatal, so that none hides behind a warning."""
+    monkeypatch.setenv("GRADLEAK_STRICT", "1")
+    monkeypatch.delenv("GRADLEAK", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert gc.isenabled()
+
+
+@pytest.fixture
+def forgiving(monkeypatch):
+    """Faults behave as they do for users."""
+    monkeypatch.delenv("GRADLEAK_STRICT")

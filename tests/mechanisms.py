@@ -1,0 +1,499 @@
+"""One leaky job for each mechanism. With `fixed=True`, each applies the fix that its finding gives."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import queue
+import threading
+from collections import defaultdict
+
+import lightning as L
+import numpy as np
+import torch
+import torchmetrics
+from support import Job, Validated
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+MECHANISMS = {}
+REGISTRY = {}
+
+
+def leaks(kind, culprit, line, fix):
+    """The finding's kind and culprit, and a part of its source line and of its fix."""
+
+    def register(job):
+        MECHANISMS[job.__name__] = (job, kind, culprit, line, fix)
+        return job
+
+    return register
+
+
+@leaks("retained_graph", "pl_module.kept", "self.kept.append(", ".item()")
+class LossList(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss.item() if self.fixed else loss)
+
+
+@leaks("retained_graph", "pl_module.total", "self.total +=", "detach()")
+class RunningTotal(Job):
+    total = 0.0
+
+    def after(self, loss, hidden):
+        self.latest = loss
+        self.total += loss.detach() if self.fixed else loss
+
+
+@leaks("retained_graph", "pl_module.sparse_total", "self.sparse_total =", "detach()")
+class EverySeventhStep(Job):
+    sparse_total = 0.0
+
+    def after(self, loss, hidden):
+        if self.batches_seen % 7 == 0:
+            self.sparse_total = self.sparse_total + (loss.detach() if self.fixed else loss)
+
+
+@leaks("retained_graph", "pl_module.by_step", "self.by_step[", "detach()")
+class DictOfRecords(Job):
+    def prepare(self):
+        self.by_step = {}
+
+    def after(self, loss, hidden):
+        self.by_step[f"step {self.batches_seen}"] = {"loss": loss.item() if self.fixed else loss}
+
+
+class Norm(nn.Module):
+    def __init__(self, fixed):
+        super().__init__()
+        self.fixed = fixed
+        self.register_buffer("mean", torch.zeros(512))
+
+    def forward(self, x):
+        with torch.set_grad_enabled(not self.fixed):
+            self.mean.lerp_(x.mean(0), 0.1)
+        return x.tanh()
+
+
+@leaks("retained_graph", "pl_module.norms[0].mean", "self.mean.lerp_(", "torch.no_grad()")
+class RunningStatisticsInEveryLayer(Job):
+    def prepare(self):
+        self.norms = nn.Sequential(*(Norm(self.fixed) for _ in range(5)))
+
+    def through(self, hidden):
+        return self.norms(hidden)
+
+
+@leaks("retained_graph", "pl_module.state", "self.state =", "retain_graph=True")
+class CarriedState(Job):
+    state = 0.0
+
+    def through(self, hidden):
+        state = hidden + 0.5 * self.state
+        self.state = state.detach() if self.fixed else state
+        return state
+
+    def backward(self, loss):
+        loss.backward(retain_graph=not self.fixed)
+
+
+@leaks("retained_graph", "mechanisms.REGISTRY['norms']", "REGISTRY.setdefault(", "detach()")
+class Global(Job):
+    def prepare(self):
+        REGISTRY.clear()
+
+    def after(self, loss, hidden):
+        REGISTRY.setdefault("norms", []).append(hidden.norm().item() if self.fixed else hidden.norm())
+
+
+class Tape(torch.autograd.Function):
+    inputs = None
+
+    @staticmethod
+    def forward(ctx, x):
+        Tape.inputs.append(x.detach())
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@leaks("tensor_growth", "Tape.inputs", "Tape.inputs.append(", "clear it")
+class ClassAttribute(Job):
+    def prepare(self):
+        Tape.inputs = []
+
+    def through(self, hidden):
+        if self.fixed:
+            Tape.inputs.clear()
+        return Tape.apply(hidden)
+
+
+@leaks("tensor_growth", "pl_module.encoder._forward_hooks*.__closure__[0].cell_contents", "seen.append(", "clear it")
+class ClosureOfAHook(Job):
+    def prepare(self):
+        seen = []
+        self.forget = seen.clear if self.fixed else tuple
+        self.encoder.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
+
+    def after(self, loss, hidden):
+        self.forget()
+
+
+@leaks("host_growth", "pl_module.head._forward_pre_hooks", "register_forward_pre_hook", "remove()")
+class HookOnEveryStep(Job):
+    def after(self, loss, hidden):
+        handle = self.head.register_forward_pre_hook(lambda module, inputs: None)
+        if self.fixed:
+            handle.remove()
+
+
+@leaks("tensor_growth", "pl_module.head.weight._backward_hooks", "register_hook", "remove()")
+class ParameterHookOnEveryStep(Job):
+    def after(self, loss, hidden):
+        mask = hidden.detach().clone()
+        handle = self.head.weight.register_hook(lambda grad: grad * (len(mask) > 0))
+        if self.fixed:
+            handle.remove()
+
+
+@leaks("tensor_growth", "pl_module.bank", "self.bank = torch.cat(", "clear it")
+class Concatenation(Job):
+    def prepare(self):
+        self.bank = torch.empty(0, 512)
+
+    def after(self, loss, hidden):
+        self.bank = torch.cat([self.bank[:0] if self.fixed else self.bank, hidden.detach()[:8]])
+
+
+@leaks("tensor_growth", "pl_module.kept", "self.kept.append(", "view.tolist()")
+class PinnedStorage(Job):
+    def after(self, loss, hidden):
+        self.kept.append(hidden.detach()[0, :2].tolist() if self.fixed else hidden.detach()[0, :2])
+
+
+@leaks("tensor_growth", "pl_module.kept", "self.kept.append(", "value.item()")
+class DetachedScalars(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss.item() if self.fixed else loss.detach())
+
+
+@leaks("tensor_growth", "pl_module.kept", "self.kept.append(", "clear it")
+class ArrayOverATensor(Job):
+    def after(self, loss, hidden):
+        self.kept.append(hidden.detach().numpy())
+        if self.fixed:
+            self.kept.clear()
+
+
+@leaks("host_growth", "pl_module.arrays", "self.arrays[name].append(", "clear it")
+class NumpyArrays(Job):
+    def prepare(self):
+        self.arrays = defaultdict(list)
+
+    def after(self, loss, hidden):
+        for name in ("a", "b"):
+            self.arrays[name].append(np.ones(4096))
+        if self.fixed:
+            self.arrays.clear()
+
+
+@leaks("tensor_growth", "pl_module.scores", "self.scores.update(", "reset()")
+class MetricsNeverReset(Job):
+    def prepare(self):
+        self.scores = torchmetrics.MetricCollection({name: torchmetrics.CatMetric() for name in "ab"})
+
+    def after(self, loss, hidden):
+        self.scores.update(hidden.detach().flatten())
+
+    def on_train_epoch_end(self):
+        if self.fixed:
+            self.scores.reset()
+
+
+@leaks("tensor_growth", "CachedMethod.embed", "def embed(", "never hits")
+class CachedMethod(Job):
+    @functools.cache  # noqa: B019
+    def embed(self, x):
+        return x.sin()
+
+    def after(self, loss, hidden):
+        hidden.detach().sin() if self.fixed else self.embed(hidden.detach())
+
+
+class Noise(Dataset):
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        return torch.ones(64, 64)
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+@leaks("tensor_growth", "pl_module.stream", "itertools.cycle(", "yield from")
+class CycledLoader(Job):
+    def prepare(self):
+        self.stream = forever(DataLoader(Noise())) if self.fixed else itertools.cycle(DataLoader(Noise()))
+
+    def after(self, loss, hidden):
+        next(self.stream)
+
+
+@leaks("retained_graph", "pl_module.kept", "self.kept.append(", "str(error)")
+class StoredExceptions(Job):
+    def after(self, loss, hidden):
+        try:
+            raise ValueError("odd batch")
+        except ValueError as error:
+            self.kept.append(str(error) if self.fixed else error)
+
+
+@leaks("tensor_growth", "pl_module.pending.queue", "self.pending.put(", "clear it")
+class UndrainedQueue(Job):
+    def prepare(self):
+        self.pending = queue.Queue()
+
+    def after(self, loss, hidden):
+        self.pending.put(hidden.detach())
+        if self.fixed:
+            self.pending.get()
+
+
+class Link:
+    def __init__(self, value, previous):
+        self.value, self.previous = value, previous
+
+
+@leaks("tensor_growth", "pl_module.newest", "self.newest = Link(", "clear it")
+class LinkedList(Job):
+    newest = None
+
+    def after(self, loss, hidden):
+        self.newest = Link(hidden.detach(), None if self.fixed else self.newest)
+
+
+class Recorder(L.Callback):
+    def __init__(self):
+        self.snapshots = []
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        if pl_module.fixed:
+            self.snapshots.clear()
+        if pl_module.batches_seen % 6 == 0:
+            self.snapshots.append({name: value.clone() for name, value in pl_module.state_dict().items()})
+
+
+@leaks("tensor_growth", "trainer.callbacks[1].snapshots", "self.snapshots.append(", "clear it")
+class InACallback(Job):
+    def configure_callbacks(self):
+        return Recorder()
+
+
+class Memoised(Dataset):
+    def __init__(self, fixed):
+        self.fixed, self.cache = fixed, {}
+
+    def __len__(self):
+        return 10_000
+
+    def __getitem__(self, index):
+        if self.fixed:
+            self.cache.clear()
+        self.cache[index] = torch.ones(32, 16, 16)
+        return self.cache[index][..., 0].clone()
+
+
+@leaks("tensor_growth", "trainer.train_dataloader.dataset.cache", "self.cache[index] =", "clear it")
+class InADataSet(Job):
+    def train_dataloader(self):
+        return DataLoader(Memoised(self.fixed), batch_size=None)
+
+
+class Remembering(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        for parameter in self.param_groups[0]["params"][:1]:
+            self.state[parameter].setdefault("past", []).append(parameter.grad.clone())
+            del self.state[parameter]["past"][: -1 if self.defaults["fixed"] else 0]
+        return loss
+
+
+@leaks("tensor_growth", "trainer.optimizers[0].state", "self.state[parameter].setdefault(", "clear it")
+class InAnOptimizer(Job):
+    def configure_optimizers(self):
+        optimizer = Remembering(self.parameters(), lr=1e-3)
+        optimizer.defaults["fixed"] = self.fixed
+        return optimizer
+
+
+@leaks("tensor_growth", "pl_module.local.rows", "self.local.rows.append(", "clear it")
+class InAnObjectOfALibrary(Job):
+    def prepare(self):
+        self.local = logging.Filter()
+        self.local.rows, self.local.lock = [], threading.Lock()
+
+    def after(self, loss, hidden):
+        self.local.rows.append(hidden.detach())
+        if self.fixed:
+            self.local.rows.clear()
+
+
+@leaks("tensor_growth", "pl_module.kept", "self.kept.append(", "on_validation_epoch_end")
+class ValidationOutputs(Validated):
+    epoch_length = 10
+
+    def validation_step(self, batch, batch_idx):
+        self.kept.append(self.encoder(batch))
+
+    def on_validation_epoch_end(self):
+        if self.fixed:
+            self.kept.clear()
+
+
+@leaks("retained_graph", "hook damp", "hidden.register_hook(damp)", "detach()")
+class TensorHook(Job):
+    def after(self, loss, hidden):
+        watched = hidden.detach() if self.fixed else hidden
+
+        def damp(grad):
+            return grad * (watched < 1)
+
+        hidden.register_hook(damp)
+
+
+@leaks("retained_graph", "hook <lambda>", "grad_fn.register_prehook(", "detach()")
+class NodeHook(Job):
+    def after(self, loss, hidden):
+        watched = hidden.detach() if self.fixed else hidden
+        hidden.grad_fn.register_prehook(lambda grads: (grads[0] * (watched < 1),))
+
+
+@leaks("retained_graph", "backward(create_graph=True)", "backward(create_graph=True", "torch.autograd.grad")
+class CreateGraph(Job):
+    def after(self, loss, hidden):
+        probe = hidden.detach().requires_grad_()
+        if self.fixed:
+            torch.autograd.grad(probe.sin().sum(), probe, create_graph=True)
+        else:
+            probe.sin().sum().backward(create_graph=True)
+
+
+@leaks("retained_graph", "pack hook pack", "saved_tensors_hooks(pack, unpack)", "tensor.detach()")
+class PackHook(Job):
+    def after(self, loss, hidden):
+        def pack(tensor):
+            return "cpu", tensor.detach() if self.fixed else tensor
+
+        def unpack(packed):
+            return packed[1]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            hidden.exp().max().item()
+
+
+@leaks("retained_graph", "in-place write (CopySlices)", "envelope[1:] =", "detached copy")
+class WriteOverSavedView(Job):
+    def after(self, loss, hidden):
+        envelope = (hidden.detach() if self.fixed else hidden).clone()
+        envelope[1:] = envelope[1:] * envelope[:-1]
+
+
+@leaks("tensor_growth", "autocast cache", "torch.autocast(", "cache_enabled=False")
+class AutocastCache(Job):
+    def on_train_start(self):
+        self.stack = contextlib.ExitStack()
+        self.stack.enter_context(torch.autocast("cpu", cache_enabled=not self.fixed))
+
+    def after(self, loss, hidden):
+        torch.ones(32, 512, requires_grad=True) @ torch.ones(512, 1)
+
+    def on_train_end(self):
+        self.stack.close()
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(x, fixed):
+        return x.clamp(-1, 1)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mask = (inputs[0].abs() < 1).float()
+        return None if inputs[1] else ctx.mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.mask, None
+
+
+@leaks("tensor_growth", "Clip.setup_context", "return None if", "return nothing")
+class SetupContextResult(Job):
+    def through(self, hidden):
+        return Clip.apply(hidden, self.fixed)
+
+
+@leaks("host_growth", "matplotlib._pylab_helpers.Gcf.figs", "plt.figure()", "plt.close(")
+class OpenFigures(Job):
+    def prepare(self):
+        import matplotlib.pyplot as plt
+
+        plt.switch_backend("agg")
+        plt.close("all")
+        self.plt = plt
+
+    def after(self, loss, hidden):
+        plt = self.plt
+        figure = plt.figure()
+        figure.figimage(np.ones((64, 64)))
+        if self.fixed:
+            figure.clear()
+            plt.close(figure)
+
+    def teardown(self, stage):
+        self.plt.close("all")
+
+
+@leaks("host_growth", "torch.profiler", "torch.profiler.profile(", "schedule")
+class ProfilerLeftOn(Job):
+    def on_train_start(self):
+        schedule = torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1) if self.fixed else None
+        self.recorder = torch.profiler.profile(schedule=schedule)
+        self.recorder.start()
+
+    def after(self, loss, hidden):
+        for _ in range(40):
+            loss.detach().sin()
+        self.recorder.step()
+
+    def on_train_end(self):
+        self.recorder.stop()
+
+
+class Records(Dataset):
+    def __init__(self, fixed):
+        rows = np.ones((6000, 4096), dtype=np.uint8)
+        self.records = rows if fixed else [row.tobytes() for row in rows]
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return np.frombuffer(self.records[index], dtype=np.uint8, count=16).astype(np.float32)
+
+
+@leaks("host_growth", "trainer.train_dataloader.dataset.records", "self.records =", "NumPy array")
+class WorkersCopyPages(Job):
+    def train_dataloader(self):
+        return DataLoader(Records(self.fixed), batch_size=32, num_workers=1, multiprocessing_context="fork")
+
+
+@leaks("host_growth", "trainer.train_dataloader.dataset.cache", "self.cache[index] =", "bound or remove")
+class WorkersFillACache(Job):
+    def train_dataloader(self):
+        data = Memoised(self.fixed)
+        return DataLoader(data, batch_size=4, num_workers=1, multiprocessing_context="fork")

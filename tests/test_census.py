@@ -1,0 +1,127 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+from support import Hoarder, only, watch
+from torch.overrides import TorchFunctionMode
+
+from gradleak.diagnose import tally
+from gradleak.diagnose.census import Census, Roots
+from gradleak.diagnose.user_code import UserCode
+
+CALLS = []
+
+
+def census_of(**roots):
+    user_code = UserCode(())
+    user_code.namespaces = list
+    return Census(Roots(roots), user_code)
+
+
+def tensor_bytes(census, root):
+    return sum(place.tally.cpu_bytes for path, place in census.places.items() if path.startswith(root))
+
+
+def booby_trapped(base, *names):
+    def trap(name):
+        def method(*_, **__):
+            CALLS.append(name)
+            raise AssertionError(name)
+
+        return method
+
+    traps = {name: trap(name) for name in ("__getattr__", "__repr__", "__str__", "__bool__", "__sizeof__", *names)}
+    properties = {name: property(trap(name)) for name in ("__class__", "value", "grad", "grad_fn", "requires_grad")}
+    return type(base)("Trapped", (base,), {**traps, **properties})
+
+
+def test_runs_no_user_code():
+    class Meta(type):
+        def __getattr__(cls, name):
+            CALLS.append(name)
+            raise AttributeError(name)
+
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            CALLS.append(func)
+            return func(*args, **(kwargs or {}))
+
+    container = ("__len__", "__iter__", "__getitem__", "__reversed__", "items", "values")
+    plain = booby_trapped(object, "__getattribute__", "__eq__")()
+    object.__setattr__(plain, "inner", torch.ones(10))
+    things = {
+        "plain": plain,
+        "list": booby_trapped(list, *container)([torch.ones(10)] * 300),
+        "dict": booby_trapped(dict, *container)(a=torch.ones(10)),
+        "deque": booby_trapped(collections.deque, *container)([torch.ones(10)]),
+        "keyed": {booby_trapped(object)(): torch.ones(10)},
+        "tensor": torch.ones(10).as_subclass(booby_trapped(torch.Tensor, "untyped_storage")),
+        "array": np.ones(3).view(booby_trapped(np.ndarray)),
+        "meta": Meta("Odd", (), {})(),
+    }
+    CALLS.clear()
+    with Mode():
+        census = census_of(things=things)
+    assert CALLS == []
+    assert tensor_bytes(census, "things") == 6 * 40
+
+
+def test_copes_with_unusual_tensors():
+    class Wrapper(torch.Tensor):
+        @staticmethod
+        def __new__(cls, inner):
+            wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+            wrapper.inner = inner
+            return wrapper
+
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError("dispatched")
+
+    with torch.inference_mode():
+        inference = torch.ones(5)
+    census = census_of(
+        coo=torch.eye(4).to_sparse(),
+        csr=torch.eye(4).to_sparse_csr(),
+        meta=torch.empty(10**9, device="meta"),
+        nested=torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+        wrapper=Wrapper(torch.ones(7)),
+        lazy=torch.nn.LazyLinear(3),
+        inference=inference,
+        mkldnn=torch.ones(3).to_mkldnn() if torch.backends.mkldnn.is_available() else None,
+    )
+    sizes = {name: tensor_bytes(census, name) for name in ("coo", "meta", "nested", "wrapper", "lazy", "inference")}
+    assert sizes == {"coo": 2 * 4 * 8 + 4 * 4, "meta": 0, "nested": 20, "wrapper": 28, "lazy": 0, "inference": 20}
+    assert tensor_bytes(census, "csr") >= 5 * 8 + 4 * 8 + 4 * 4
+
+
+def test_a_long_container_is_estimated_from_a_sample():
+    shared = torch.ones(1000)
+    census = census_of(rows=[(torch.ones(10), shared[:1]) for _ in range(20_000)])
+    assert census.places["rows"].tally.cpu_bytes == pytest.approx(20_000 * 40 + 4000, rel=0.001)
+    assert census.scales.visited < 5_000
+
+
+def test_a_leak_is_named_beside_millions_of_objects():
+    job = Hoarder()
+    job.records = [str(number) for number in range(5_000_000)]
+    assert only(watch(job, 40)).culprit == "pl_module.kept"
+
+
+def test_says_when_it_has_hit_its_bound(monkeypatch):
+    monkeypatch.setattr(tally, "MOST_OBJECTS", 10)
+    finding = only(watch(Hoarder(), 100))
+    assert "The census stopped at its bound" in str(finding)
+    assert not finding.confirmed
+
+
+def test_the_users_own_name_wins():
+    class Owner(torch.nn.Module):
+        pass
+
+    owner, log = Owner(), [torch.ones(1)]
+    owner.register_forward_hook(lambda *_: log)
+    owner.inner = Owner()
+    owner.inner.nested = {"log": log}
+    assert [path for path, place in census_of(m=owner).places.items() if place.obj is log] == ["m.inner.nested['log']"]

@@ -1,0 +1,70 @@
+import functools
+
+import pytest
+import torch
+from mechanisms import Clip
+from support import Gate
+from test_function_cycles import WRAPPERS, InPlace, Releasing, SavesView, Wrapping, checkpointed
+
+from gradleak import LeakError, check_function, torch_private
+
+KEPT = []
+
+
+def hooked(x):
+    y = x * 2
+    y.register_hook(lambda grad: grad * y)
+    return y
+
+
+def hoards(x):
+    KEPT.append(x.detach())
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "extra", "named"),
+    [
+        (Gate, (), "ctx.gate"),
+        (Gate.apply, (), "ctx.gate"),
+        (InPlace, (), "ctx.written"),
+        (Wrapping, (WRAPPERS["closure"],), "ctx.stash"),
+        (checkpointed, (), "run_function"),
+        (hooked, (), "register_hook"),
+        (hoards, (), "KEPT"),
+    ],
+)
+def test_a_leak_raises_with_the_diagnosis(fn, extra, named):
+    with pytest.raises(LeakError, match=named) as caught:
+        check_function(fn, torch.randn(4, 4, requires_grad=True), *extra)
+    assert caught.value.report.findings[0].confirmed
+    assert "suspected" not in str(caught.value)
+
+
+@pytest.mark.parametrize("fn", [Releasing, SavesView])
+def test_a_function_that_relies_on_backward_fails_with_the_reason(fn):
+    with pytest.raises(LeakError) as caught:
+        check_function(fn, torch.randn(4, 4))
+    assert "whenever backward does not run" in " ".join(str(caught.value).split())
+
+
+@pytest.mark.skipif(not torch_private.setup_context_leaks_its_result(), reason="this torch frees it")
+def test_a_value_returned_by_setup_context():
+    with pytest.raises(LeakError, match="Clip.setup_context"):
+        check_function(Clip, torch.randn(4), False)
+
+
+def test_what_does_not_leak_passes_and_is_left_as_it_was():
+    layer, x = torch.nn.Linear(4, 4), torch.randn(4, requires_grad=True)
+    before = x.detach().clone()
+    for fn in (layer, torch.relu_, functools.lru_cache(16)(torch.sin), lambda x: {"a": (x.sum(), 3)}, torch.argmax):
+        assert check_function(fn, x) is None
+    assert check_function(Wrapping, x, torch.Tensor.detach) is None
+    assert (x.grad, layer.weight.grad, torch.equal(x, before)) == (None, None, True)
+
+
+def test_errors_of_the_function_and_of_the_call():
+    with pytest.raises(ZeroDivisionError):
+        check_function(lambda: 1 / 0)
+    with pytest.raises(ValueError, match="fn=3"):
+        check_function(3)

@@ -1,0 +1,108 @@
+import errno
+import warnings
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.loggers import CSVLogger
+from support import Cyclic, Job, only, trainer_for, watch
+from test_budget import Fast
+
+from gradleak import LeakMonitor, Report, torch_private
+from gradleak.adapter import lightning_private
+from gradleak.diagnose import census, cycle_watch
+from gradleak.measure import host
+from gradleak.report import store
+
+
+def broken(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def fit_and_collect_warnings(job, monitor, **options):
+    trainer = trainer_for(monitor, max_steps=60, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(job)
+    return trainer, [str(one.message) for one in caught if str(one.message).startswith("gradleak:")]
+
+
+@pytest.mark.usefixtures("forgiving")
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (host.Resident, "read"),
+        (host.Heap, "read"),
+        (census.Census, "_take"),
+        (torch_private, "check_nodes"),
+        (torch_private, "check_function_counts"),
+        (lightning_private, "check_axis"),
+        (cycle_watch, "find_cycles"),
+        (store.os, "replace"),
+    ],
+)
+def test_a_fault_gives_one_warning_and_training_goes_on(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, broken)
+    monitor = LeakMonitor(patience=20)
+    trainer, said = fit_and_collect_warnings(Cyclic(), monitor)
+    assert trainer.global_step == 60
+    assert len(said) == 1
+    assert "No space left" in said[0]
+    assert bool(monitor.report.findings) == (name not in ("check_nodes", "check_function_counts", "find_cycles"))
+    assert not list(Path().rglob("*.tmp"))
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_a_failing_logger_gives_one_warning():
+    class Picky(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            broken()
+
+    trainer, said = fit_and_collect_warnings(Job(), LeakMonitor(), logger=Picky("."), log_every_n_steps=1)
+    assert (trainer.global_step, len(said)) == (60, 1)
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_a_halt_still_halts_and_says_so_when_nothing_can_be_written(caplog):
+    Path("file").touch()
+    monitor = LeakMonitor(on_leak="stop", dirpath="file/below")
+    trainer, said = fit_and_collect_warnings(Cyclic(), monitor, enable_checkpointing=True)
+    assert (trainer.global_step <= 5, monitor.report.halted, monitor.report.checkpoint, len(said)) == (
+        True,
+        True,
+        None,
+        1,
+    )
+    assert "The checkpoint could not be written" in caplog.text
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_a_failed_write_leaves_the_earlier_report_whole(monkeypatch):
+    earlier = watch(Job(), 5)
+    monkeypatch.setattr(store.json, "dumps", broken)
+    watch(Job(), 9)
+    assert Report.load("gradleak/report.json") == earlier
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_the_budget_holds_when_the_census_fails(monkeypatch):
+    monkeypatch.setattr(census.Census, "_take", broken)
+    report = watch(Fast(), max_growth="80MB", on_leak="stop")
+    assert report.halted
+    assert "The search for a holder failed" in str(only(report))
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_warnings_as_errors_do_not_make_a_fault_fatal(monkeypatch, caplog):
+    monkeypatch.setattr(host.Resident, "read", broken)
+    trainer = trainer_for(LeakMonitor(), max_steps=5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        trainer.fit(Job())
+    assert trainer.global_step == 5
+    assert "reading host memory failed" in caplog.text
+
+
+def test_strict_mode_makes_a_fault_fatal(monkeypatch):
+    monkeypatch.setattr(host.Resident, "read", broken)
+    with pytest.raises(OSError, match="No space"):
+        watch(Job(), 5)

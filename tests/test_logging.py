@@ -1,0 +1,101 @@
+import pytest
+import torch
+from mechanisms import CarriedState, LossList
+from support import Cyclic, Job, events, series, watch
+from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
+
+FOLDER = "lightning_logs/version_0"
+
+
+def logged(job, steps, every=1, trainer=(), **options):
+    return watch(job, steps, {"logger": True, "log_every_n_steps": every, **dict(trainer)}, **options)
+
+
+def reachable(*losses):
+    seen, stack = {}, [loss.grad_fn for loss in losses]
+    while stack:
+        if (node := stack.pop()) is not None and id(node) not in seen:
+            seen[id(node)] = node
+            stack += [child for child, _ in node.next_functions]
+    return len(seen)
+
+
+def test_the_tags_of_a_run_with_no_gpu():
+    logged(Job(), 20, every=10)
+    tags = {tag for tag in events(FOLDER).Tags()["scalars"] if tag.startswith("gradleak/")} - {"gradleak/host_heap_mib"}
+    assert tags == {f"gradleak/{tag}" for tag in ("host_rss_mib", "graph_nodes", "nodes_created", "stale_nodes")}
+    assert series(FOLDER, "graph_nodes") == {9: 11, 19: 11}
+    assert series(FOLDER, "stale_nodes") == {9: 0, 19: 0}
+    assert series(FOLDER, "nodes_created") == {9: 7, 19: 7}
+
+
+def test_a_halted_run_shows_every_batch_and_the_diagnosis():
+    logged(Cyclic(), 100, every=50, on_leak="stop")
+    assert series(FOLDER, "live_functions/Gate") == {0: 1, 1: 2, 2: 3}
+    assert series(FOLDER, "stale_nodes") == {0: 0, 1: 3, 2: 6}
+    assert list(series(FOLDER, "graph_nodes")) == list(series(FOLDER, "host_rss_mib")) == [0, 1, 2]
+    text = events(FOLDER).Tensors("gradleak/report/text_summary")[-1].tensor_proto.string_val[0].decode()
+    assert "ctx.gate" in text
+    assert all(line.startswith("    ") for line in text.splitlines())
+
+
+def test_the_monitors_own_interval_wins():
+    logged(Job(), 12, every=50, log_every_n_steps=4)
+    assert list(series(FOLDER, "host_rss_mib")) == [3, 7, 11]
+
+
+@pytest.mark.parametrize(("job", "trainer"), [(Job, {"accumulate_grad_batches": 5}), (TwoOptimizers, {})])
+def test_the_axis_is_lightnings_own(job, trainer):
+    class Logs(job):
+        def after(self, loss, hidden):
+            self.log("loss", loss)
+
+    logged(Logs(fixed=True), 20, every=2, trainer=trainer)
+    assert list(series(FOLDER, "graph_nodes")) == [event.step for event in events(FOLDER).Scalars("loss")]
+
+
+@pytest.mark.parametrize("every", [1, 7])
+@pytest.mark.parametrize("job", [LossList, CarriedState, TwoOptimizers, Lbfgs])
+def test_graph_nodes_is_exact_on_every_logged_step(job, every):
+    expected = []
+
+    class Counted(job):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.losses = []
+
+        def on_before_backward(self, loss):
+            self.losses.append(loss)
+
+        def on_train_batch_end(self, *_):
+            expected.append(reachable(*self.losses))
+
+    logged(Counted(), 700 if job is CarriedState else 30, every)
+    counts = series(FOLDER, "graph_nodes")
+    assert len(counts) == len(expected) // every
+    assert counts == {step: expected[step] for step in counts}
+
+
+def test_what_cannot_be_measured_is_left_out():
+    logged(RawBackward(fixed=True), 10)
+    assert "gradleak/graph_nodes" not in events(FOLDER).Tags()["scalars"]
+    assert min(series(FOLDER, "nodes_created").values()) > 0
+
+
+def test_nodes_off_the_loss_are_created_and_not_reachable():
+    class Branch(Job):
+        def after(self, loss, hidden):
+            hidden.sin().cos()
+
+    logged(Branch(), 5, every=5)
+    assert (series(FOLDER, "nodes_created"), series(FOLDER, "graph_nodes")) == ({4: 9}, {4: 11})
+
+
+def test_the_heap_follows_cpu_tensors():
+    class Allocates(Job):
+        def after(self, loss, hidden):
+            self.kept.append(torch.ones(2**20))
+
+    heap = logged(Allocates(), 6).history.get("host_heap_mib")
+    if heap is None or None in heap:
+        pytest.skip("the heap cannot be read on every step here")
+    assert heap[5] - heap[1] == pytest.approx(16, abs=0.5)

@@ -1,0 +1,170 @@
+import ctypes
+import gc
+import re
+import sys
+
+import pytest
+import torch
+from mechanisms import (
+    MECHANISMS,
+    ArrayOverATensor,
+    LossList,
+    PinnedStorage,
+    RunningTotal,
+    TensorHook,
+    ValidationOutputs,
+)
+from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, watch
+from torch.utils.data import DataLoader
+
+from gradleak import torch_private
+
+NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
+needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
+
+
+@pytest.fixture(params=MECHANISMS)
+def mechanism(request):
+    if request.param in NEED_SAVED_TENSORS and not torch_private.shows_saved_tensors():
+        pytest.skip("this torch cannot show saved tensors")
+    if request.param == "SetupContextResult" and not torch_private.setup_context_leaks_its_result():
+        pytest.skip("this torch frees what setup_context returns")
+    return MECHANISMS[request.param]
+
+
+def test_names_the_cause_its_line_and_its_fix(mechanism):
+    job, kind, culprit, line, fix = mechanism
+    finding = only(watch(job(), 150, patience=40))
+    assert finding.kind == kind
+    assert re.fullmatch(".*".join(map(re.escape, culprit.split("*"))), finding.culprit)
+    assert line in line_of(finding)
+    assert fix in finding.fix
+    assert finding.confirmed == (kind == "retained_graph")
+    assert finding.bytes_per_step > 0
+    assert finding.steps_to_oom > 0
+
+
+def test_the_fix_ends_the_growth(mechanism):
+    assert not watch(mechanism[0](fixed=True), 150, patience=40, on_leak="raise").findings
+
+
+@pytest.mark.parametrize("job", [Hoarder, PinnedStorage, ArrayOverATensor])
+def test_counts_the_storage_that_is_pinned(job):
+    assert only(watch(job(), 60)).bytes_per_step == pytest.approx(HIDDEN_BYTES, rel=0.03)
+
+
+@pytest.mark.parametrize(("job", "nodes"), [(LossList, 6), (RunningTotal, 7)])
+def test_counts_the_nodes_of_one_step(job, nodes):
+    assert only(watch(job(), 60)).nodes_per_step == nodes
+
+
+def test_counts_what_a_retained_ctx_still_holds():
+    class Swish(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.gate = x.sigmoid()
+            return x * ctx.gate
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.gate
+
+    class Both(RunningTotal):
+        def through(self, hidden):
+            return Swish.apply(hidden)
+
+    finding = only(watch(Both(), 60))
+    assert finding.culprit == "pl_module.total"
+    assert finding.bytes_per_step == pytest.approx(HIDDEN_BYTES, rel=0.1)
+    assert "most of it in Swish.ctx.gate" in str(finding)
+
+
+def test_names_the_phase():
+    assert only(watch(ValidationOutputs(), 60)).phase == "validation"
+
+    class InTraining(Hoarder, ValidationOutputs):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    assert only(watch(InTraining(), 60)).phase == "training"
+
+
+@pytest.mark.parametrize(
+    ("other", "culprit"), [(RunningTotal, "pl_module.total"), (TensorHook, "hook damp"), (Cyclic, "Gate.ctx.gate")]
+)
+def test_two_causes_give_two_findings(other, culprit):
+    class Both(other):
+        def after(self, loss, hidden):
+            super().after(loss, hidden)
+            self.kept.append(torch.ones(32, 512))
+
+    assert [finding.culprit for finding in watch(Both(), 100).findings] == [culprit, "pl_module.kept"]
+
+
+@pytest.mark.parametrize("job", [LossList, TensorHook, Hoarder])
+def test_a_leak_that_begins_at_step_5000(job):
+    class Late(job):
+        epoch_length = 100
+
+        def loss_of(self, batch):
+            self.batches_seen += 1
+            return super().loss_of(batch) if self.global_step >= 5000 else self.head.bias.sum()
+
+    assert 5100 <= only(watch(Late(), 5300, patience=100)).step <= 5300
+
+
+def test_a_graph_is_confirmed_only_past_an_epochs_end():
+    class LongEpochs(LossList):
+        epoch_length = 90
+
+    assert not only(watch(LongEpochs(), 80)).confirmed
+    assert only(watch(LongEpochs(), 100)).step == 91
+
+
+def test_ten_times_patience_stands_in_for_an_epoch_of_unknown_length():
+    class Streaming(LossList):
+        def train_dataloader(self):
+            return DataLoader(Endless(), batch_size=None)
+
+    finding = only(watch(Streaming(), 220))
+    assert finding.confirmed
+    assert 200 <= finding.step <= 210
+
+
+@needs_glibc
+def test_native_memory_gets_an_honest_negative():
+    libc = ctypes.CDLL(None)
+
+    class Native(Job):
+        def after(self, loss, hidden):
+            libc.malloc(50_000)
+
+    finding = only(watch(Native(), 100))
+    assert (finding.kind, finding.culprit, finding.confirmed) == ("host_growth", "native memory", False)
+    assert finding.bytes_per_step == pytest.approx(50_000, rel=0.1)
+    assert re.search(r"a step: the C heap\..*Not growing: Python objects", " ".join(finding.notes))
+
+
+def test_a_container_inside_a_library_is_named(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
+
+    class InLibrary(Job):
+        def after(self, loss, hidden):
+            torch.nn.functional.stash.append(hidden.detach())
+
+    assert only(watch(InLibrary(), 100)).culprit == "torch.nn.functional.stash"
+
+
+def test_garbage_that_is_never_collected_is_named():
+    class Garbage(Job):
+        def after(self, loss, hidden):
+            record = {"hidden": hidden.detach()}
+            record["self"] = record
+
+    gc.disable()
+    try:
+        finding = only(watch(Garbage(), 100))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    assert (finding.culprit, finding.confirmed) == ("a Python reference cycle", False)

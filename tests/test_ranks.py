@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from support import ROOT, run_python, series
+
+from gradleak import Finding, Report
+from gradleak.report.finding import merged
+
+FOLDER = "lightning_logs/version_0"
+has_fsdp2 = hasattr(L.pytorch.strategies, "ModelParallelStrategy") and torch.__version__ >= "2.6"
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
+
+
+def launch(*arguments):
+    result = run_python(ROOT / "tests" / "distributed_job.py", *arguments)
+    assert "Connection" not in result.stderr, result.stderr
+    assert all(Path(f"{name}.json").exists() for name in ("rank0", "rank1", "main")), result.stderr
+    return result, [json.loads(Path(f"{name}.json").read_text()) for name in ("rank0", "rank1", "main")]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "mode", "variant"),
+    [
+        ("ddp", "stop", ""),
+        ("ddp", "raise", ""),
+        ("ddp_spawn", "stop", ""),
+        ("ddp_spawn", "raise", ""),
+        pytest.param("fsdp2", "stop", "sharded", marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")),
+    ],
+)
+def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant):
+    result, (first, second, main) = launch(strategy, mode, "[1]", variant)
+    assert (result.returncode != 0, "caught LeakError" in result.stdout) == (mode == "raise",) * 2, result.stderr
+    assert first["batches"] == second["batches"] == 10
+    assert first["findings"] == second["findings"] == main["findings"]
+    assert [(one["culprit"], one["ranks"]) for one in main["findings"]] == [("Gate.ctx.gate", [1])]
+    assert Report.load(f"{FOLDER}/gradleak/report.json").to_dict() == main
+    (checkpoint,) = Path(FOLDER, "gradleak").glob("*.ckpt")
+    assert str(checkpoint.resolve()) == main["checkpoint"] == second["checkpoint"]
+    assert torch.load(checkpoint / "meta.pt" if variant else checkpoint, weights_only=True)["global_step"] == 10
+    live = series(FOLDER, "live_functions/Gate")
+    assert (list(live), max(live.values()) >= 3) == (list(range(10)), True)
+
+
+def test_a_shared_cause_is_one_finding_and_one_warning():
+    result, (_, second, _) = launch("ddp", "warn", "[0, 1]")
+    assert [one["ranks"] for one in second["findings"]] == [[0, 1]]
+    assert result.stderr.count("Gate leaks its graph") == 1
+
+
+def test_a_healthy_run_makes_few_collectives_whatever_the_validation_batches():
+    result, (first, second, main) = launch("ddp", "raise", "[]", "evaluate")
+    assert (result.returncode, main["findings"], first["batches"]) == (0, [], 100), result.stderr
+    assert first["collectives"] == second["collectives"] <= 20
+
+
+def test_a_checkpoint_that_fails_on_one_rank_hangs_none():
+    result, (_, second, _) = launch("ddp", "stop", "[0]", "full")
+    assert (result.returncode, second["halted"], second["checkpoint"]) == (0, True, None)
+    assert "No space left" in second["checkpoint_error"]
+
+
+def test_a_rank_whose_monitor_is_broken_still_halts_with_the_rest():
+    result, (first, second, _) = launch("ddp", "stop", "[0]", "broken")
+    assert (result.returncode, first["batches"], second["batches"]) == (0, 10, 10)
+
+
+def test_a_merged_finding_has_the_figures_of_the_worst_rank():
+    slow, fast = (Finding("tensor_growth", "kept", steps_to_oom=steps) for steps in (900, 30))
+    assert [(one.ranks, one.steps_to_oom) for one in merged([[slow], [], [fast]])] == [((0, 2), 30)]

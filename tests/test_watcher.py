@@ -1,0 +1,100 @@
+import weakref
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from support import Gate, line_of, only, series
+from test_function_cycles import Releasing
+from torch.utils.tensorboard import SummaryWriter
+
+from gradleak import LeakError, LeakWarning, Report, Watcher
+
+
+def train(watcher, steps, through=torch.tanh, keep=lambda loss: None):
+    layer = torch.nn.Linear(16, 16)
+    for _ in range(steps):
+        loss = through(layer(torch.ones(8, 16))).sum()
+        loss.backward()
+        keep(loss)
+        watcher.step(loss)
+
+
+def test_raises_with_charts_and_a_report():
+    with SummaryWriter("logs") as writer, pytest.raises(LeakError, match="ctx.gate"):  # noqa: SIM117
+        with Watcher(on_leak="raise", writer=writer, dirpath="out") as watcher:
+            train(watcher, 20, Gate.apply)
+    assert series("logs", "live_functions/Gate") == {0: 1, 1: 2, 2: 3}
+    assert Report.load("out/report.json").halted
+
+
+def test_a_healthy_loop_finds_nothing_and_writes_nothing():
+    with Watcher(on_leak="raise", patience=20) as watcher:
+        train(watcher, 300)
+    assert (watcher.report.findings, watcher.report.steps, list(Path().iterdir())) == ([], 300, [])
+
+
+def test_roots_give_their_names():
+    history = []
+    with pytest.warns(LeakWarning), Watcher(patience=10, roots={"log": {"losses": history}}) as watcher:
+        train(watcher, 120, keep=history.append)
+    assert (only(watcher.report).culprit, only(watcher.report).confirmed) == ("log['losses']", True)
+
+
+def test_a_local_variable_is_named_and_not_kept_alive():
+    weight, outputs = torch.ones(1000, requires_grad=True), []
+    with Watcher(patience=10) as watcher:
+        for _ in range(40):
+            passing = weight * 2
+            outputs.append(passing.detach())
+            watcher.step()
+            alive = weakref.ref(passing)
+            del passing
+            assert alive() is None
+    assert only(watcher.report).culprit == "outputs"
+    assert line_of(only(watcher.report)) == "outputs.append(passing.detach())"
+
+
+def test_a_backward_that_only_a_local_is_waiting_for_is_no_leak():
+    weight, pending = torch.ones(4, requires_grad=True), []
+    with Watcher(on_leak="raise") as watcher:
+        for step in range(40):
+            pending.append(Releasing.apply(weight))
+            if step % 20 == 19:
+                sum(pending).sum().backward()
+                pending.clear()
+            watcher.step()
+    assert not watcher.report.findings
+
+
+def test_serves_fabric():
+    fabric = L.Fabric(accelerator="cpu")
+    layer = torch.nn.Linear(4, 4)
+    layer, optimizer = fabric.setup(layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+    with pytest.warns(LeakWarning), Watcher() as watcher:
+        for _ in range(6):
+            loss = Gate.apply(layer(torch.ones(4))).sum()
+            fabric.backward(loss)
+            optimizer.step()
+            watcher.step(loss)
+    assert only(watcher.report).culprit == "Gate.ctx.gate"
+
+
+def test_explains_running_out_of_memory():
+    watcher = Watcher()
+
+    def run():
+        with watcher:
+            train(watcher, 20)
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        run()
+    assert "one step was too large" in str(watcher.report)
+
+
+def test_misuse_is_explained():
+    with pytest.raises(RuntimeError, match="inside `with"):
+        Watcher().step()
+    with Watcher() as watcher, pytest.raises(ValueError, match="loss=0.5"):
+        watcher.step(0.5)
