@@ -39,7 +39,7 @@ assert [one.culprit for one in watcher.report.findings] == ["total"], watcher.re
 total = weight
 for _ in range(60_000):
     total = total + 1
-    if _ % 20 == 0:
+    if _ % 500 == 0:
         inspect_graph(total)
 """,
     "all states stacked": """

@@ -47,7 +47,9 @@ def test_a_fault_gives_one_warning_and_training_goes_on(monkeypatch, owner, name
     assert trainer.global_step == 60
     assert len(said) == 1
     assert "No space left" in said[0]
-    assert bool(monitor.report.findings) == (name not in ("check_nodes", "check_function_counts", "find_cycles"))
+    assert any(one.confirmed for one in monitor.report.findings) == (
+        name not in ("check_nodes", "check_function_counts", "find_cycles")
+    )
     assert not list(Path().rglob("*.tmp"))
 
 

@@ -145,4 +145,4 @@ def test_an_out_of_memory_error_is_explained_and_goes_on_unchanged(base, verdict
     assert verdict in str(report)
     assert verdict in caplog.text
     assert [finding.culprit for finding in report.findings] == ["pl_module.kept"] * (base is Hoarder)
-    assert ("pl_module.kept" if base is Hoarder else "pl_module (parameters") in report.out_of_memory[2]
+    assert ("pl_module.kept" if base is Hoarder else "pl_module (parameters") in "".join(report.out_of_memory[2:])

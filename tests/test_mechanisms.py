@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import re
 import sys
@@ -14,10 +13,10 @@ from mechanisms import (
     TensorHook,
     ValidationOutputs,
 )
-from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, watch
+from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, run_python, watch
 from torch.utils.data import DataLoader
 
-from gradleak import torch_private
+from gradleak import Report, torch_private
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
@@ -133,13 +132,15 @@ def test_ten_times_patience_stands_in_for_an_epoch_of_unknown_length():
 
 @needs_glibc
 def test_native_memory_gets_an_honest_negative():
-    libc = ctypes.CDLL(None)
-
-    class Native(Job):
-        def after(self, loss, hidden):
-            libc.malloc(50_000)
-
-    finding = only(watch(Native(), 100))
+    # In a process of its own, as earlier tests leave a heap that is too fragmented to read often.
+    script = """
+import ctypes
+from support import Job, watch
+libc = ctypes.CDLL(None)
+watch(type("Native", (Job,), {"after": lambda *_: libc.malloc(50_000)})(), 100)
+"""
+    assert run_python("-c", script).returncode == 0
+    finding = only(Report.load("gradleak/report.json"))
     assert (finding.kind, finding.culprit, finding.confirmed) == ("host_growth", "native memory", False)
     assert finding.bytes_per_step == pytest.approx(50_000, rel=0.1)
     assert re.search(r"a step: the C heap\..*Not growing: Python objects", " ".join(finding.notes))

@@ -32,7 +32,6 @@ def launch(*arguments):
         ("ddp", "stop", ""),
         ("ddp", "raise", ""),
         ("ddp_spawn", "stop", ""),
-        ("ddp_spawn", "raise", ""),
         pytest.param("fsdp2", "stop", "sharded", marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")),
     ],
 )
@@ -48,6 +47,14 @@ def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant)
     assert torch.load(checkpoint / "meta.pt" if variant else checkpoint, weights_only=True)["global_step"] == 10
     live = series(FOLDER, "live_functions/Gate")
     assert (list(live), max(live.values()) >= 3) == (list(range(10)), True)
+
+
+def test_the_parent_of_spawned_ranks_gets_the_error_itself():
+    result = run_python(ROOT / "tests" / "distributed_job.py", "ddp_spawn", "raise", "[1]")
+    assert (result.returncode != 0, result.stdout.strip()) == (True, "caught LeakError"), result.stderr
+    assert "Connection" not in result.stderr
+    assert Report.load("main.json") == Report.load(f"{FOLDER}/gradleak/report.json")
+    assert Path(Report.load("main.json").checkpoint).exists()
 
 
 def test_a_shared_cause_is_one_finding_and_one_warning():

@@ -77,8 +77,8 @@ def test_the_default_budget_is_spent_in_time_and_not_before_half(steps_to_oom, s
     trends, budget = Trends(), Budget(None, lambda on_gpu: free - level, reaction)
     for step in range(1, start + steps_to_oom + 1):
         level = free * max(0, step - start) / steps_to_oom
-        trends.add(step, {"gpu_allocated": level})
-        if (pressure := budget.pressure(trends)) and pressure.is_spent(1.0, float("inf")):
+        trends.add(step, sample := {"gpu_allocated": level})
+        if (pressure := budget.pressure(sample, trends)) and pressure.is_spent(1.0, float("inf")):
             break
     assert 0.5 <= level / free <= 0.8 + max(0.05, 2 / steps_to_oom)
     assert not pressure.is_spent(1.0, steps_left=1)

@@ -25,6 +25,8 @@ from gradleak.diagnose.occasion import Occasion, Outcome
 from gradleak.faults import Faults
 from gradleak.measure.collector import collector_paused
 from gradleak.measure.sampler import Sampler
+from gradleak.measure.workers import has_workers
+from gradleak.messages import say
 from gradleak.options import Options
 from gradleak.report import tags
 from gradleak.report.docket import Docket
@@ -32,6 +34,7 @@ from gradleak.report.finding import Finding
 from gradleak.report.history import History
 
 _MOST_FUNCTIONS_CHARTED = 32
+_MOST_SKIPPED = 4
 # After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
 _PRESSURE_BACK_OFF = 1.25
 
@@ -47,6 +50,7 @@ class Engine:
     Args:
         roots: Gives the objects that a census starts from. They are never kept.
         reaction_steps: How many steps a halt may take to reach every rank.
+        refresh: Fills in how much of the run is left. It is called only when that is needed.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class Engine:
         faults: Faults,
         phase: str = "training",
         reaction_steps: int = 0,
+        refresh: Callable[[Progress], None] = lambda _: None,
     ) -> None:
         self.progress = Progress(phase)
         self.is_exhaustive = False
@@ -64,7 +69,7 @@ class Engine:
         self.history = History()
         self.docket = Docket(self._with_forecast)
         self.sampler = Sampler(device, options.patience, faults)
-        self._options, self._faults = options, faults
+        self._options, self._faults, self._refresh = options, faults, refresh
         self._new_budget = partial(Budget, options.max_growth, self.sampler.memory.headroom, reaction_steps)
         self._trends, self._budget = Trends(), self._new_budget()
         self._schedule = Schedule(options.patience)
@@ -74,32 +79,45 @@ class Engine:
         )
         self._cycles = CycleWatch(options, self._timeline, partial(self._investigator.census, every_graph=True))
         self._outcome = Outcome()
+        self._has_met_cap = False
         self._charted_functions: dict[str, str] = {}
-        self._batches_since_review = 0
+        self._batches_since_review = self._reviewed_at = self._skipped = 0
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         """Call it when a batch has finished. Returns its sample."""
-        progress = self.progress
+        progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
         step = progress.step = progress.step + 1
         self._batches_since_review += 1
-        sample = self.sampler.finish_batch(batch, is_logged)
+        sample = self.sampler.finish_batch(batch, is_logged, is_review=step >= self._schedule.due)
         progress.step_seconds = self.sampler.step_seconds
         self._trends.add(step, sample)
-        self._add_function_counts(sample)
+        has_functions = self._charted_functions or sampler.live_functions or (graph and graph.functions_seen)
+        if has_functions:
+            self._add_function_counts(sample)
         sample["position"] = position
         self.history.add(sample)
-        if self.sampler.graph is not None:
-            self._timeline.add(step, self.sampler.graph.boundary)
-            for name in self._cycles.see(self.sampler.live_functions):
+        if graph is not None:
+            self._timeline.add(step, graph.boundary)
+            if graph.capped and not self._has_met_cap:
+                self._has_met_cap = True
+                say(f"gradleak: the graph is too deep to walk safely, so from step {step} its counts are lower bounds.")
+            for name in self._cycles.see(sampler.live_functions) if has_functions else ():
                 self._faults.run("the diagnosis", self._attend_function, name)
         if step % self._schedule.short_gap == 0:
             rising = self._trends.rising(math.ceil(self._options.patience / 2))
             self._schedule.see_trends(step, rising, self.docket.has_suspects())
-        pressure = self._budget.pressure(self._trends)
-        if not (pressure and self._answer(pressure, step, progress.steps_left)) and step >= self._schedule.due:
-            self._review()
+        if (pressure := self._budget.pressure(sample, self._trends)) is not None:
+            self._refresh(progress)
+            if self._answer(pressure, step, progress.steps_left):
+                return sample
+        if step >= self._schedule.due:
+            if self._can_skip_census():
+                self._skipped += 1
+                self._schedule.census_taken(step, has_leads=False)
+            else:
+                self._review()
         return sample
 
     def epoch_ended(self, step: int) -> None:
@@ -121,8 +139,9 @@ class Engine:
             return
         validation.batches += 1
         self._batches_since_review += 1
-        validation.trends.add(validation.batches, self.sampler.memory.read(self.progress.step_seconds, False))
-        if pressure := validation.budget.pressure(validation.trends):
+        sample = self.sampler.memory.read(self.progress.step_seconds, logged=False)
+        validation.trends.add(validation.batches, sample)
+        if pressure := validation.budget.pressure(sample, validation.trends):
             self._answer(pressure, validation.batches, batches_left)
 
     def validation_ended(self) -> None:
@@ -164,6 +183,13 @@ class Engine:
         found = {key: one for key, one in self._cycles.findings.items() if not self._options.ignores(one.culprit)}
         self.docket.update("cycles", self._in_phase(found), self.progress.step)
 
+    def _can_skip_census(self) -> bool:
+        """The first census is the baseline. Later ones are for growth, which workers could have unseen."""
+        is_quiet = self._outcome == Outcome() and not self.is_exhaustive and not self.docket.has_suspects()
+        if not (self._reviewed_at and is_quiet) or self._skipped >= _MOST_SKIPPED or has_workers():
+            return False
+        return self._trends.was_flat(self._reviewed_at, self.progress.step)
+
     def _answer(self, pressure: Pressure, now: int, batches_left: float) -> bool:
         """Hold a review if the pressure calls for one. It takes two, both inside the growth, to see who gains."""
         growth = pressure.growth
@@ -171,12 +197,8 @@ class Engine:
             self._review(is_urgent=True)
             return True
         answered = self._answered_growth if self._validation is None else self._validation.answered_growth
-        is_new = (
-            not answered.get(pressure.measure, 0)
-            <= growth.total
-            < _PRESSURE_BACK_OFF * answered.get(pressure.measure, 0)
-        )
-        if not (is_new and pressure.is_spent(1.0, batches_left)):
+        last = answered.get(pressure.measure, 0)
+        if last <= growth.total < _PRESSURE_BACK_OFF * last or not pressure.is_spent(1.0, batches_left):
             return False
         answered[pressure.measure] = growth.total
         self._review(is_urgent=True, pressure=pressure, batches_left=batches_left)
@@ -190,6 +212,7 @@ class Engine:
         is_post_mortem: bool = False,
     ) -> None:
         progress, graph = self.progress, self.sampler.graph
+        self._refresh(progress)
         occasion = Occasion(
             progress,
             self._trends.rising(math.ceil(self._options.patience / 2)),
@@ -202,7 +225,7 @@ class Engine:
             is_post_mortem=is_post_mortem,
             is_exhaustive=self.is_exhaustive,
         )
-        self._batches_since_review = 0
+        self._batches_since_review, self._skipped, self._reviewed_at = 0, 0, progress.step
         with _looking():
             outcome = self._faults.run("the diagnosis", self._investigator.review, occasion)
         if outcome is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections import Counter
 from typing import Callable, TypeVar
 
 from gradleak.messages import say
@@ -18,24 +17,29 @@ class Faults:
     """Runs parts of the monitor. A part warns on its first fault, and is switched off after three in a row."""
 
     def __init__(self) -> None:
-        self._in_a_row: Counter[str] = Counter()
+        self._in_a_row: dict[str, int] = {}
         self._warned: set[str] = set()
 
     def run(self, part: str, action: Callable[..., _T], *args: object) -> _T | None:
-        return None if self._in_a_row.get(part, 0) >= _TRIES else self.attempt(part, action, *args)
-
-    def attempt(self, part: str, action: Callable[..., _T], *args: object) -> _T | None:
-        """Like `run`, for what is worth trying however often it has failed."""
+        failures = self._in_a_row.get(part, 0) if self._in_a_row else 0
+        if failures >= _TRIES:
+            return None
         try:
             result = action(*args)
         except Exception as error:
-            self._in_a_row[part] += 1
-            self.note(part, error)
+            self._in_a_row[part] = failures + 1
+            self._note(part, error)
             return None
-        self._in_a_row.pop(part, None)
+        if failures:
+            del self._in_a_row[part]
         return result
 
-    def note(self, part: str, error: BaseException) -> None:
+    def attempt(self, part: str, action: Callable[..., _T], *args: object) -> _T | None:
+        """Like `run`, for what is worth trying however often it has failed."""
+        self._in_a_row.pop(part, None)
+        return self.run(part, action, *args)
+
+    def _note(self, part: str, error: BaseException) -> None:
         if os.environ.get("GRADLEAK_STRICT") == "1":
             raise error
         if part in self._warned:

@@ -59,7 +59,7 @@ def inspect_graph(tensor: Tensor) -> GraphSummary:
         refuse("tensor", tensor, "a torch.Tensor")
     with torch_private.no_overrides():
         found = walk(grad_fn_of(tensor), cap=COUNTING_CAP, shallow_is_safe=_LastGraph.was_whole)
-        _LastGraph.was_whole = not found.capped
+        _LastGraph.was_whole = not found.chained
         shapes, storages = Shapes(), dict[int, int]()
         held = {}
         for node in found.nodes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Callable
 
@@ -101,8 +102,7 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
 
 
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def leaf_node_type() -> type:
@@ -222,14 +222,19 @@ def setup_context_leaks_its_result() -> bool:
     return alive() is not None
 
 
-def context_references(context_classes: list[type]) -> list[int]:
-    """Each live `ctx` holds one reference to its class."""
-    return list(map(sys.getrefcount, context_classes))
+def context_class_list_version() -> int:
+    """Changes when a Function is defined or dies, as each class refers to its base."""
+    return sys.getrefcount(BackwardCFunction)
+
+
+def context_references(context_classes: Iterable[weakref.ref[type]]) -> list[int]:
+    """Each live `ctx` holds one reference to its class. The figure for a dead class means nothing."""
+    return list(map(sys.getrefcount, map(weakref.ref.__call__, context_classes)))
 
 
 def idle_context_references() -> int:
     """What `context_references` gives for a class with no instance."""
-    return context_references([_Probe._backward_cls])[0]  # type: ignore[attr-defined]
+    return context_references([weakref.ref(_Probe._backward_cls)])[0]  # type: ignore[attr-defined]
 
 
 def check_function_counts() -> None:

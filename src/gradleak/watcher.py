@@ -129,8 +129,9 @@ class Watcher:
     def _all_roots(self) -> Roots:
         frames = list(calling_frames())
         variables = {name: value for frame in reversed(frames) for name, value in locals_of(frame).items()}
-        own = {**self._roots, **{name: value for name, value in variables.items() if name not in self._roots}}
-        return Roots(own, modules=(str(frames[0].f_globals.get("__name__")),) if frames else ())
+        return Roots(
+            self._roots, variables=variables, modules=(str(frames[0].f_globals.get("__name__")),) if frames else ()
+        )
 
     def _step(self, engine: Engine, loss: Tensor | None) -> None:
         progress, memory = engine.progress, engine.sampler.memory

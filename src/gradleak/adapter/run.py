@@ -15,6 +15,7 @@ from gradleak.adapter.checkpoint import save_halt_checkpoint
 from gradleak.adapter.lightning_private import Trainer
 from gradleak.adapter.loggers import charts_for
 from gradleak.adapter.ranks import BATCHES_PER_EXCHANGE, Ranks
+from gradleak.detect.progress import Progress
 from gradleak.diagnose.out_of_memory import is_out_of_memory
 from gradleak.engine import Engine
 from gradleak.errors import LeakError
@@ -27,6 +28,7 @@ from gradleak.report.publisher import Publisher
 from gradleak.report.report import Report
 from gradleak.report.store import Store
 
+_NEVER = 2**62
 _STEP = "watching a batch"
 
 
@@ -49,8 +51,8 @@ class Run:
         self._has_axis = bool(faults.run("reading Lightning's step", lightning_private.check_axis, trainer))
         self._log_every = (options.log_every_n_steps or trainer.log_every_n_steps) if trainer.loggers else 0
         self._first_update = trainer.global_step
-        self._batches = self._backwards = self._validation_batches = 0
-        self._position = self._origin = self._fit_position()
+        self._batches = self._may_log_from = self._batch_idx = self._backwards = self._validation_batches = 0
+        self._position = self._origin = lightning_private.chart_position(trainer) if self._has_axis else 0
         self._epoch_end: int | None = None
         self._validated_in_epoch = False
         self._replaced: list[tuple[object, str]] = []
@@ -59,20 +61,26 @@ class Run:
         trainer = self._trainer
         reaction = BATCHES_PER_EXCHANGE if self._ranks.count > 1 else 0
         roots = partial(job.roots_of, trainer)
-        return Engine(self._options, trainer.strategy.root_device, roots, self._faults, self.phase, reaction)
+        return Engine(
+            self._options, trainer.strategy.root_device, roots, self._faults, self.phase, reaction, self._refresh
+        )
 
     def see_loss(self, loss: Tensor) -> None:
         self._backwards += 1
-        if self._engine is not None and isinstance(loss, Tensor):
-            self._engine.sampler.see_loss(loss, self._is_logged(self._next_position()))
+        engine = self._engine
+        if engine and (engine.sampler.wants_loss or self._batches >= self._may_log_from) and isinstance(loss, Tensor):
+            engine.sampler.see_loss(loss, self._is_logged(self._next_position()))
 
     def batch_ended(self, batch: object, batch_idx: int) -> None:
-        self._position = self._next_position()
+        self._position, self._batch_idx = self._next_position(), batch_idx
         self._batches += 1
         if self._engine is not None:
-            self._faults.run(_STEP, self._step, self._engine, batch, batch_idx)
+            self._faults.run(_STEP, self._step, self._engine, batch)
         # Ranks may have different numbers of batches to evaluate, so only training can keep them in step.
-        if self._ranks.count == 1 or (self.phase == "training" and self._batches % BATCHES_PER_EXCHANGE == 0):
+        if self._ranks.count > 1:
+            if self.phase == "training" and self._batches % BATCHES_PER_EXCHANGE == 0:
+                self._exchange_news()
+        elif self._feed.waiting or (self._engine and self._engine.docket.has_news):
             self._exchange_news()
 
     def epoch_ended(self) -> None:
@@ -126,39 +134,44 @@ class Run:
         if self._engine is not None:
             self._engine.close()
 
-    def _fit_position(self) -> int:
-        return lightning_private.chart_position(self._trainer) if self._has_axis else self._batches
-
     def _next_position(self) -> int:
-        return self._fit_position() if self.phase == "training" else self._origin + self._batches
+        if self._has_axis and self.phase == "training":
+            return lightning_private.chart_position(self._trainer)
+        return self._origin + self._batches
 
     def _is_logged(self, position: int) -> bool:
         if not self._log_every or (position + 1) % self._log_every:
             return False
         return not (self.phase == "training" and self._has_axis and lightning_private.is_accumulating(self._trainer))
 
-    def _step(self, engine: Engine, batch: object, batch_idx: int) -> None:
-        trainer, progress = self._trainer, engine.progress
+    def _refresh(self, progress: Progress) -> None:
+        trainer = self._trainer
         if self.phase == "training":
             updates = trainer.global_step - self._first_update
             progress.updates = max(updates, self._backwards)
-            progress.epoch_steps_left = trainer.num_training_batches - batch_idx - 1
+            progress.epoch_steps_left = trainer.num_training_batches - self._batch_idx - 1
             per_update = self._batches / updates if updates else math.inf
             progress.steps_left = job.batches_left_in_fit(trainer, progress.epoch_steps_left, per_update)
         else:
             progress.steps_left = progress.epoch_steps_left = job.batches_in(trainer, self.phase) - self._batches
+
+    def _step(self, engine: Engine, batch: object) -> None:
         if self._epoch_end is not None:
             # Only now have the hooks on both sides of the epoch's end had their chance to clear a holder.
             engine.epoch_ended(self._epoch_end)
             self._epoch_end = None
-        is_logged = self._is_logged(self._position)
+        is_logged = self._batches > self._may_log_from and self._is_logged(self._position)
+        if self._batches > self._may_log_from:
+            # The position moves by one a batch at most, so the batches until then need not ask.
+            every = self._log_every or _NEVER
+            self._may_log_from = self._batches - 1 + (-(self._position + 1) % every or (every if is_logged else 1))
         sample = engine.step(batch, self._position, is_logged)
         if is_logged:
             self._feed.add(self._batches, sample)
 
     def _exchange_news(self, in_validation: bool = False) -> None:
         has_news = self._engine is not None and self._engine.docket.has_news
-        if self.report.halted or not self._ranks.any(has_news or bool(self._feed.waiting)):
+        if not self._ranks.any(has_news or bool(self._feed.waiting)) or self.report.halted:
             return
         if not self._ranks.any(has_news):
             self._chart()

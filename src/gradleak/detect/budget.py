@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Callable, NamedTuple
 
 from gradleak.detect.trend import SHORTEST_SPAN, Growth
@@ -47,19 +48,19 @@ class Budget:
         self._max_growth = max_growth
         self._headroom = headroom
         self._reaction_steps = reaction_steps
-        self._first_look = _SHARE_THAT_PRESSES * (max_growth or _LEAST_DEFAULT)
-        self._looked_at = dict.fromkeys(_GUARDED, 0.0)
-        self._stride = dict.fromkeys(_GUARDED, self._first_look)
+        self._looked_at = dict.fromkeys(_GUARDED, math.inf)
+        self._stride = dict.fromkeys(_GUARDED, _SHARE_THAT_PRESSES * (max_growth or _LEAST_DEFAULT))
 
-    def pressure(self, trends: Trends) -> Pressure | None:
-        """The measure that is nearest to its limit. Costs three comparisons unless one has climbed further."""
+    def pressure(self, sample: Mapping[str, float], trends: Trends) -> Pressure | None:
+        """The measure that is nearest to its limit. Costs a few comparisons unless one has climbed further."""
         worst = None
-        for name in _GUARDED:
-            height = trends.floors[name].above_lowest()
-            if height < self._looked_at[name]:
-                self._looked_at[name] = height
-            elif height - self._looked_at[name] >= self._stride[name]:
-                found = self._look(name, height, trends)
+        for name, looked_at in self._looked_at.items():
+            if (level := sample.get(name)) is None:
+                continue
+            if level < looked_at:
+                self._looked_at[name] = level
+            elif level - looked_at >= self._stride[name]:
+                found = self._look(name, level, trends)
                 if found and (worst is None or _urgency(found) > _urgency(worst)):
                     worst = found
         return worst
@@ -74,12 +75,13 @@ class Budget:
         in_time = max(free / 2, free - rate * (self._reaction_steps + 1))
         return max(_LEAST_DEFAULT, min(_SHARE_OF_FREE * free, in_time))
 
-    def _look(self, name: str, height: float, trends: Trends) -> Pressure | None:
-        headroom = self._headroom(MEASURES[name].on_gpu)
+    def _look(self, name: str, level: float, trends: Trends) -> Pressure | None:
+        # Reading the host's capacity takes a millisecond, and an explicit budget does not need it.
+        headroom = self._headroom(MEASURES[name].on_gpu) if self._max_growth is None else None
         growth = trends.floors[name].growth(SHORTEST_SPAN)
         grown, rate = (growth.total, growth.rate) if growth else (0.0, 0.0)
         limit = self.limit(grown, rate, headroom)
-        self._looked_at[name] = height
+        self._looked_at[name] = level
         self._stride[name] = min(limit, 64 * 1024 * MIB) / 100
         if growth is None or grown < _SHARE_THAT_PRESSES * limit:
             return None

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 SHORTEST_SPAN = 5
 _BLOCKS = 5
-_MOST_POINTS = 256
+_MOST_POINTS = 1024
+# Old points are kept this share of their age apart, which is also the error that dropping the rest can cause.
+_SPACING = 0.02
 # Noise that is spread evenly over a band falls by a sixth of that band per sample.
 _BAND_PER_MEAN_DROP = 6
 _NOISE_MEMORY = 50
@@ -47,9 +49,17 @@ class Floor:
                 values.pop()
                 steps.pop()
             if len(steps) >= _MOST_POINTS:
-                del steps[1 : _MOST_POINTS // 2 : 2], values[1 : _MOST_POINTS // 2 : 2]
+                self._thin(step)
         steps.append(step)
         values.append(value)
+
+    def _thin(self, now: int) -> None:
+        kept = [0]
+        for index, step in enumerate(self._steps):
+            if step - self._steps[kept[-1]] > _SPACING * (now - step):
+                kept.append(index)
+        self._steps[:] = array("q", [self._steps[index] for index in kept])
+        self._values[:] = array("d", [self._values[index] for index in kept])
 
     def at(self, step: int) -> float:
         return self._values[min(bisect_left(self._steps, step), len(self._values) - 1)] if self._values else 0.0
@@ -57,9 +67,6 @@ class Floor:
     @property
     def last_step(self) -> int:
         return self._steps[-1] if self._steps else 0
-
-    def above_lowest(self) -> float:
-        return self._values[-1] - self._values[0] if self._values else 0.0
 
     def growth(self, shortest: int, least_rate: float = 0.0) -> Growth | None:
         """Growth over `shortest` steps, or any doubling of that: a leak every Nth step needs a longer look."""

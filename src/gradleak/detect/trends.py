@@ -28,27 +28,53 @@ MEASURES = {
     "gpu_reserved": Measure("reserved GPU memory", True, False, 64 * KIB, 128 * MIB),
     "anonymous": Measure("resident memory", False, False, 16 * KIB, 64 * MIB),
 }
-_ONE_OBJECT_A_STEP = 40
+# Two counts, which show a leak whose bytes are lost in the noise.
+_LEAST_RATES = {"stale_nodes": 0.0, "tensors": 0.02, **{name: one.least_rate for name, one in MEASURES.items()}}
+_MOST_PENDING = 32
 _WORKLOAD = ("nodes_created", "batch_bytes")
 
 
 class Trends:
     def __init__(self) -> None:
-        self.floors = {name: Floor() for name in (*MEASURES, *_WORKLOAD, "stale_nodes")}
-        self._step = 0
+        self._floors = {name: Floor() for name in (*_LEAST_RATES, *_WORKLOAD)}
+        self._pending: list[tuple[int, Mapping[str, float]]] = []
 
     def add(self, step: int, sample: Mapping[str, float]) -> None:
-        floors, self._step = self.floors, step
-        for name, value in sample.items():
-            if name in floors:
-                floors[name].add(step, value)
+        """Samples are worked in by the batch: after a training step, the first touch of anything is slow."""
+        self._pending.append((step, sample))
+        if len(self._pending) >= _MOST_PENDING:
+            self._work_in()
+
+    @property
+    def floors(self) -> dict[str, Floor]:
+        self._work_in()
+        return self._floors
+
+    def _work_in(self) -> None:
+        pending, self._pending = self._pending, []
+        for name, floor in self._floors.items() if pending else ():
+            for step, sample in pending:
+                if name in sample:
+                    floor.add(step, sample[name])
 
     def rising(self, span: int) -> dict[str, Growth]:
-        least = {"stale_nodes": 0.0, **{name: measure.least_rate for name, measure in MEASURES.items()}}
-        if self.floors["host_heap"].last_step < self._step - span // 5:
-            # The heap is too slow to read, or cannot be. Every tensor that is kept is a Python object too.
-            least["python"] = _ONE_OBJECT_A_STEP
-        return {name: growth for name, rate in least.items() if (growth := self.floors[name].growth(span, rate))}
+        floors = self.floors
+        return {name: growth for name, rate in _LEAST_RATES.items() if (growth := floors[name].growth(span, rate))}
+
+    def was_flat(self, start: int, end: int) -> bool:
+        """Whether nothing that a census could find has been kept since `start`."""
+        floors, late = self.floors, end - (end - start) // 8
+        if any(floors[name].at(late) > floors[name].at(start) for name in ("tensors", "stale_nodes")):
+            return False
+        # Bytes are judged by the later half, so that the end of start-up does not count.
+        middle = (start + end) // 2
+        # Arrays and strings show only in the heap, and in resident memory where the heap cannot be read.
+        host = "host_heap" if floors["host_heap"].last_step >= late else "anonymous"
+        windows = {host: (middle, late), "gpu_allocated": (middle, late), "python": (start, end)}
+        return all(
+            floors[name].at(last) - floors[name].at(first) <= _LEAST_RATES[name] * (last - first)
+            for name, (first, last) in windows.items()
+        )
 
     def workload_grew(self, since: int, step: int) -> bool:
         """Whether the batches themselves have been getting larger, as in a curriculum of lengths."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
@@ -31,6 +30,8 @@ class Roots:
     """The user's objects, under the names that the user knows them by."""
     framework: Mapping[str, object] = field(default_factory=dict)
     """Searched last, so that anything which has a name of the user's is found under that."""
+    variables: Mapping[str, object] = field(default_factory=dict)
+    """Locals of the calling code, searched with its globals."""
     library: Mapping[str, object] = field(default_factory=dict)
     """Globals of libraries that were seen to grow. Each is one holder."""
     modules: tuple[str, ...] = ()
@@ -87,6 +88,9 @@ class Census:
         last: deque[Place] = deque()
         for name, obj in roots.framework.items():
             self._add_root(name, obj, last)
+        self._drain(self._queue)
+        for name, obj in roots.variables.items():
+            self._add_root(name, obj, self._queue)
         self._drain(self._queue)
         self._globals += self._user_code.namespaces()
         while (self._classes or self._globals or self._library_internals) and self.is_complete:
@@ -183,25 +187,33 @@ class Census:
             self.files[obj.__code__.co_filename] = None
             if id(obj.__globals__) not in self._namespaces:
                 self._globals.append(obj.__globals__)
-        seen = self.scales.seen
-        # Where one thing has two names, the public one wins.
-        found.sort(key=lambda edge: edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_")
-        for link, key, child in found:
+        seen, places = self.scales.seen, self.places
+        children = []
+        for edge in found:
+            child = edge[2]
             kind = id(type(child))
             if kind in SCALARS:
-                place.tally.python_bytes += sys.getsizeof(child)
-            elif id(child) not in seen and (kind not in _EMPTIES or child):
-                seen[id(child)] = child
-                path = place.path + objects.spell(link, key)
-                if link is Link.HIDDEN or path in self.places:
-                    self._unnamed.append((child, place))
-                    continue
-                is_item = link is Link.ITEM or (link is Link.ATTRIBUTE and key.isdigit())
-                self.places[path] = new = Place(path, child, place, objects.variable_name(link, key), is_item)
-                is_internal = link is Link.ATTRIBUTE and key.startswith("_") and not owned
-                (self._library_internals if is_internal else self._queue).append(new)
+                place.tally.python_bytes += child.__sizeof__() if child else 0
+            elif kind not in _EMPTIES or child:
+                children.append(edge)
+        # Where one thing has two names, the public one wins.
+        for link, key, child in sorted(children, key=_is_private) if len(children) > 1 else children:
+            if id(child) in seen:
+                continue
+            seen[id(child)] = child
+            path = place.path + objects.spell(link, key)
+            if path in places:
+                self._unnamed.append((child, place))
+                continue
+            is_item = link is Link.ITEM or (type(key) is str and key.isdigit())
+            places[path] = new = Place(path, child, place, objects.variable_name(link, key), is_item)
+            (self._queue if owned or not _is_private((link, key, child)) else self._library_internals).append(new)
 
     def _weigh_unnamed(self) -> None:
         for obj, place in self._unnamed:
             self.scales.weigh_all(obj, place)
         self._unnamed = []
+
+
+def _is_private(edge: Edge) -> bool:
+    return edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_"  # type: ignore[no-any-return]

@@ -88,11 +88,10 @@ def _assignment(methods: list[types.FunctionType], loop: Loop) -> Site | None:
 def _users_part(loop: Loop) -> Site | None:
     """Where the user's code puts the output into something that a function of theirs has captured."""
     for index, hop in enumerate(loop.route):
-        if hop.link is Link.CELL and not is_library_file(file := hop.holder.__code__.co_filename):
+        if hop.link is Link.CELL and not is_library_file(hop.holder.__code__.co_filename):
             following = loop.route[index + 1 : index + 2]
             hint = following[0].key if following and isinstance(following[0].key, str) else ""
-            scope = hop.holder.__qualname__.split(".")
-            nearby = [site for site in source.sites([file], hop.key[1]) if site.function in scope]
+            nearby = source.sites_sharing(hop.holder, hop.key[1])
             return source.storing_site(nearby, hop.key[1], hint=hint)
     return None
 

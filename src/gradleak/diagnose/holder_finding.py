@@ -116,6 +116,8 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
 
 
 def _sites_about(place: Place, census: Census) -> list[Site]:
+    if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
+        return source.sites_sharing(place.parent.obj, str(place.name))
     bases = objects.lineage(type(place.parent.obj)) if place.parent else ()
     files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
     owners = {objects.name_of(base) for base in bases}

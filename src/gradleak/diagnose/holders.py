@@ -79,7 +79,11 @@ class Holders:
                 if trail.streak is None and trail.refill_rate and change.get(path, _NO_CHANGE) != _NO_CHANGE:
                     rates = trail.refill_rate.host_bytes, trail.refill_rate.gpu_bytes
                     again = Streak(interval, 1, self._options.patience)
-                    refilling.append(Lead(path, again, *rates, _no_case, trail.holds_graph, is_excused=True))
+                    refilling.append(
+                        Lead(
+                            path, again, *rates, _no_case, trail.refill_rate.tensors, trail.holds_graph, is_excused=True
+                        )
+                    )
             else:
                 trail.release()
             if trail.streak is None and trail.longest_released < 0 and path not in touchable:
@@ -123,6 +127,7 @@ class Holders:
                     host_rate=rate.host_bytes,
                     gpu_rate=rate.gpu_bytes,
                     describe=partial(self._describe, holder, trails, census),
+                    tensor_rate=rate.tensors,
                     is_underweighed=first.holds_graph
                     or (rate.natives > 0 and rate.bytes >= _LEAST_PYTHON_RATE)
                     or members[0].is_partial,

@@ -73,9 +73,9 @@ class Investigator:
         self._reviewed_at, self._validations = progress.step, progress.validations
 
         leads = self._holders.leads(census, roots, interval)
-        leads += self._workers.leads(census, progress.step, may_read=not progress.ended)
         if occasion.validation_batches:
             leads = [_per_validation_batch(lead, occasion.validation_batches) for lead in leads]
+        leads += self._workers.leads(census, progress.step, may_read=not progress.ended)
         leads += self._unreached_leads(census, occasion, leads)
         self._files = {lead.key: self._file(lead, progress) for lead in leads if not lead.is_excused}
 
@@ -121,29 +121,36 @@ class Investigator:
             not occasion.has_cycles and not verdicts.explains(known, name, growth, _WHOLE_SHARE)
             for name, growth in growths.items()
         )
-        unexplained |= "stale_nodes" in occasion.rising and not (
-            occasion.has_cycles or any(lead.is_underweighed for lead in leads)
-        )
+        if not occasion.has_cycles and not any(lead.is_underweighed for lead in leads):
+            tensors = occasion.rising.get("tensors")
+            unexplained |= "stale_nodes" in occasion.rising
+            unexplained |= bool(tensors and sum(lead.tensor_rate for lead in leads) < _WHOLE_SHARE * tensors.rate)
         # A proven leak may hide a smaller one.
         has_leak = occasion.has_cycles or any(
             not one.is_excused and one.streak.has_lasted(1.5 * one.steps_needed(self._options.patience))
             for one in leads
         )
-        if occasion.progress.ended or not (unexplained or has_leak or self._unreached.orphans.growing()):
+        if occasion.progress.ended or not (
+            unexplained or (has_leak and "tensors" in occasion.rising) or self._unreached.orphans.growing()
+        ):
             self._unreached.is_busy = False
         else:
             urgent = unexplained and (occasion.is_urgent or occasion.is_exhaustive)
             growths = {**occasion.rising, **growths}
             self._unreached.search(census, occasion.progress, growths, unexplained, urgent)
+            self._workers.skip_to_now()
         return self._unreached.leads(Scene(census.files, self._timeline, occasion.functions_seen, unexplained))
 
     def _judge(self, lead: Lead, occasion: Occasion, outcome: Outcome) -> None:
         streak, progress, patience = lead.streak, occasion.progress, self._options.patience
         file, needed = self._files[lead.key], lead.steps_needed(patience)
-        if file.is_confirmed or self._will_fit(lead):
+        if file.is_confirmed:
+            return
+        pressure = None if occasion.validation_batches else self._own_pressure(lead, progress, outcome)
+        if not pressure and self._will_fit(lead):
             return
         has_lasted = streak.has_lasted(needed)
-        if not has_lasted and not (occasion.is_post_mortem and streak.last_gain):
+        if not (has_lasted or pressure or (occasion.is_post_mortem and streak.last_gain and streak.rises > 1)):
             if lead.longest_released < 0:
                 outcome.wants_attention |= streak.is_young and bool(streak.last_gain)
                 outcome.watches_validation |= streak.phase == "validation"
@@ -154,16 +161,16 @@ class Investigator:
             return
         finding = self._with_process_rate(case.finding, lead, occasion)
         updates = progress.updates - file.updates_at_start
-        if has_lasted and verdicts.graph_is_confirmed(lead, case, progress, patience, updates):
-            file.is_confirmed, outcome.findings[lead.key] = True, replace(finding, confirmed=True)
-        elif lead.is_in_workers and (pressure := self._worker_pressure(streak, progress, outcome)):
-            file.is_confirmed, outcome.findings[lead.key] = True, verdicts.over_budget(finding, pressure)
-        else:
-            outcome.findings[lead.key] = verdicts.suspected(finding, self._options.max_growth)
-            outcome.longest_pause = max(outcome.longest_pause, streak.pause_allowed)
-            very_long = streak.since + verdicts.PATIENCES_PER_EPOCH * patience
-            outcome.awaits_epoch_end |= finding.kind == "retained_graph" and not case.is_trimmed
-            if finding.kind == "retained_graph" and very_long > progress.step:
+        if pressure or (has_lasted and verdicts.graph_is_confirmed(lead, case, progress, patience, updates)):
+            file.is_confirmed = True
+            confirmed = verdicts.over_budget(finding, pressure) if pressure else replace(finding, confirmed=True)
+            outcome.findings[lead.key] = confirmed
+            return
+        outcome.findings[lead.key] = verdicts.suspected(finding, self._options.max_growth)
+        outcome.longest_pause = max(outcome.longest_pause, streak.pause_allowed)
+        if finding.kind == "retained_graph":
+            outcome.awaits_epoch_end |= not case.is_trimmed
+            if (very_long := streak.since + verdicts.PATIENCES_PER_EPOCH * patience) > progress.step:
                 outcome.look_at(very_long)
 
     def _will_fit(self, lead: Lead) -> bool:
@@ -187,14 +194,17 @@ class Investigator:
             finding = replace(finding, steps_to_oom=steps, notes=(*finding.notes, note))
         return finding
 
-    def _worker_pressure(self, streak: Streak, progress: Progress, outcome: Outcome) -> Pressure | None:
-        """Workers are read only at reviews, so their budget is kept here."""
-        headroom = self._memory.headroom(on_gpu=False)
-        limit = self._budget.limit(streak.gained, streak.rate, headroom)
-        growth = Growth(streak.rate, streak.gained, streak.since, streak.span)
-        pressure = Pressure("anonymous", growth, limit, headroom, self._options.max_growth is None)
-        if streak.gained < limit:
-            outcome.look_at(progress.step + 1 + (limit - streak.gained) / streak.rate)
+    def _own_pressure(self, lead: Lead, progress: Progress, outcome: Outcome) -> Pressure | None:
+        """The budget by the lead's own figures: no measure shows workers, or a holder that reuses a fragmented heap."""
+        streak, rate, is_default = lead.streak, max(lead.host_rate, lead.gpu_rate), self._options.max_growth is None
+        if (is_default and not lead.is_in_workers) or not streak.last_gain or rate <= 0 or progress.ended:
+            return None
+        grown, headroom = rate * streak.span, self._memory.headroom(on_gpu=False)
+        limit = self._budget.limit(grown, rate, headroom)
+        if grown < limit or streak.is_young:
+            outcome.look_at(progress.step + max(2, (limit - grown) / rate))
+            return None
+        pressure = Pressure("anonymous", Growth(rate, grown, streak.since, streak.span), limit, headroom, is_default)
         return pressure if pressure.is_spent(1.0, progress.steps_left) else None
 
     def _spend_budget(

@@ -35,6 +35,7 @@ class Lead:
     gpu_rate: float
     describe: Callable[[], Case | None]
     """Reads source and walks graphs, so it is called only when needed. None clears the lead."""
+    tensor_rate: float = 0.0
     is_underweighed: bool = False
     """Its true cost may be far above its rates, as a graph's or a C extension's is."""
     is_excused: bool = False

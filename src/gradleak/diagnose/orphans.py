@@ -16,7 +16,7 @@ from gradleak.diagnose.census import Census
 from gradleak.diagnose.tally import Tally, storages_of
 from gradleak.measure.tensors import all_tensors
 
-_MOST_SORTED = 20_000
+_MOST_SORTED = 5_000
 _SAMPLE = 128
 # Batches in flight come and go by a few tensors.
 _LEAST_GAIN = 2
@@ -47,6 +47,7 @@ class Pile:
 
 class Orphans:
     def __init__(self, patience: int) -> None:
+        self.scans = 0
         self._patience = patience
         self._piles: dict[str, Pile] | None = None
         self._scanned_at = self._validations = 0
@@ -56,6 +57,7 @@ class Orphans:
         return [pile for pile in (self._piles or {}).values() if pile.streak and pile.streak.is_active]
 
     def scan(self, census: Census, step: int, validations: int, growth_began: int) -> None:
+        self.scans += 1
         seen = census.scales.seen
         orphans = [tensor for tensor in all_tensors() if id(tensor) not in seen]
         piles = _sorted(orphans, census, self._at_first)

@@ -105,6 +105,17 @@ def sites_in(function: types.FunctionType) -> list[Site]:
     return [site for site in found if definition and site.node.lineno <= (definition.end_lineno or 0)]
 
 
+def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
+    """The statements of the outermost function around `function`, which can all reach a variable that it captures."""
+    code = function.__code__
+    found = list(sites([code.co_filename], variable))
+    for site in found:
+        first, last = site.node.lineno, site.node.end_lineno or 0
+        if isinstance(site.node, ast.FunctionDef) and first - 1 <= code.co_firstlineno <= last:
+            return [one for one in found if first <= one.node.lineno <= last]
+    return found
+
+
 def _statements(
     file: str, parent: ast.AST, owner: str | None, function: str, guards: tuple[ast.expr, ...]
 ) -> Iterator[Site]:

@@ -52,8 +52,8 @@ class Unheld:
                 yield self._findings[name]
             else:
                 outcome.look_at(max(due, step + self._patience / 4, step + (step - growth.since) / 4))
-        if occasion.is_exhaustive and not leads:
-            yield from self._piles(census, occasion)
+        if not self._findings and not occasion.has_cycles:
+            yield from self._piles(census, occasion, leads, earlier)
 
     def _is_benign(self, name: str, growth: Growth, step: int) -> bool:
         fastest = self._fastest.get(name)
@@ -63,9 +63,19 @@ class Unheld:
         is_fading = growth.rate < _SLOWEST_SHARE * fastest.rate or step - growth.until > 4 * growth.span
         return is_fading or self._trends.workload_grew(growth.since, step)
 
-    def _piles(self, census: Census, occasion: Occasion) -> Iterator[Finding]:
+    def _piles(
+        self, census: Census, occasion: Occasion, leads: Sequence[Lead], earlier: dict[str, Finding]
+    ) -> Iterator[Finding]:
+        """Orphans that pile up are evidence enough where no measure shows them."""
         for pile in self._unreached.orphans.growing():
-            if pile.streak and pile.streak.has_lasted(2 * self._patience):
-                growth = Growth(pile.per_step().bytes, 0, pile.streak.since, pile.streak.span)
-                yield self.describe("host_heap", growth, census, occasion)
+            assert pile.streak is not None
+            rate, measure = pile.per_step(), "gpu_allocated" if pile.gpu else "host_heap"
+            growth = Growth(rate.gpu_bytes or rate.bytes, rate.bytes * pile.streak.span, pile.streak.since, 0)
+            is_large = occasion.is_exhaustive or growth.total >= MEASURES[measure].least_total
+            is_current = pile.streak.last_rise == occasion.progress.step and not occasion.progress.ended
+            if not is_large or not pile.streak.has_lasted(self._patience) or verdicts.explains(leads, measure, growth):
+                continue
+            if pile.sort in earlier or is_current:
+                self._findings[pile.sort] = earlier.get(pile.sort) or self.describe(measure, growth, census, occasion)
+                yield self._findings[pile.sort]
                 return

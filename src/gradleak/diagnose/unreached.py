@@ -28,7 +28,6 @@ class Unreached:
         """Whether the last search left something that the next one should follow up."""
         self._patience = patience
         self._searched_at: list[int] = []
-        self._library_looks = 0
         self._not_before = 0.0
         self._proofs: dict[tuple[str, int], Case | None] = {}
 
@@ -44,7 +43,9 @@ class Unreached:
         if not (urgent or self.is_busy or is_new_growth or progress.step >= self._not_before):
             return
         start = time.perf_counter()
-        self.orphans.scan(census, progress.step, progress.validations, began)
+        # A scan reads every object in the process, and can find only tensors.
+        if urgent or "tensors" in rising or self.orphans.growing():
+            self.orphans.scan(census, progress.step, progress.validations, began)
         cost = time.perf_counter() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
         proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile))]
@@ -52,11 +53,13 @@ class Unreached:
         unsettled = [
             pile.streak
             for pile in self.orphans.growing()
-            if pile.streak and (pile in proven or _identity(pile) not in self._proofs)
+            if pile.streak and (unexplained or pile in proven or _identity(pile) not in self._proofs)
         ]
         self.is_busy = (
             follows_library
             or len(self._searched_at) < 2
+            or self.orphans.scans == 1
+            and "tensors" in rising
             or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
         )
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0

@@ -52,8 +52,14 @@ class UserCode:
         """The globals of the user's modules."""
         if len(sys.modules) != self._modules_loaded:
             self._modules_loaded = len(sys.modules)
-            self._modules = [name for name in list(sys.modules) if self._judge(name)]
+            # Thousands of modules belong to a few installed packages, which are ruled out first.
+            names = list(sys.modules)
+            installed = {name for name in names if "." not in name and self._is_installed(name)}
+            self._modules = [name for name in names if name.partition(".")[0] not in installed and self._judge(name)]
         return [globals_of(sys.modules.get(name)) for name in self._modules]
+
+    def _is_installed(self, package: str) -> bool:
+        return package != "gradleak" and "__file__" in globals_of(sys.modules.get(package)) and not self._judge(package)
 
     def _judge(self, name: str) -> bool:
         package = name.partition(".")[0]

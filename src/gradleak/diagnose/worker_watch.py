@@ -27,9 +27,9 @@ class WorkerWatch:
         self._streak: Streak | None = None
         self._longest_released = -1
 
-    @property
-    def has_workers(self) -> bool:
-        return self._last is not None
+    def skip_to_now(self) -> None:
+        """A search touches every object here, which leaves the workers sole owners of the old pages."""
+        self._last = self._last and (read_workers() or self._last)
 
     def leads(self, census: Census, step: int, may_read: bool) -> list[Lead]:
         if may_read and step > self._read_at and (now := read_workers()):
@@ -46,7 +46,8 @@ class WorkerWatch:
 
     def _observe(self, now: Workers, interval: Interval) -> None:
         if self._last is not None and now.pids & self._last.pids:
-            gain = now.private_bytes - self._last.private_bytes
+            # Pages also turn private when the parent copies them, and then the worker has no fault to show for it.
+            gain = min(now.private_bytes - self._last.private_bytes, now.faulted_bytes - self._last.faulted_bytes)
             gain = gain if gain >= _LEAST_RATE * interval.steps else 0
             if self._streak:
                 self._streak.observe(interval, gain)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
-import operator
 import weakref
 from collections.abc import Container
 
@@ -12,37 +10,62 @@ from gradleak import torch_private
 from gradleak.measure.tensors import of_types
 from gradleak.torch_private import Node
 
+# Torch defines some 200 Functions of its own. Reading them all costs 80 microseconds once a step has emptied the caches.
+_READS_PER_SWEEP = 128
+_EARLY_SWEEPS = 3
+
 
 class LiveFunctions:
-    """Holds no class between calls: a Function that is defined anew on every step must be able to die."""
+    """Holds no class: a Function that is defined anew on every step must be able to die."""
 
     def __init__(self) -> None:
         torch_private.check_function_counts()
         self._idle = torch_private.idle_context_references()
-        self._references: list[int] = []
+        self._reads = self._class_list = 0
+        # Each class that is read on every step, and its references that are not this run's instances.
+        self._watched: dict[weakref.ref[type], int] = {}
         self._live: dict[str, int] = {}
-        # References that are not this run's instances: an earlier run's leak, or a cache of classes.
-        self._foreign: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-        classes = torch_private.context_classes()
-        for index, count in enumerate(torch_private.context_references(classes)):
-            if count > self._idle:
-                self._foreign[classes[index]] = count - self._idle
+        self._sweep(is_start=True)
 
     def read(self) -> dict[str, int]:
-        """Counts by Function name, for those that have any. The same dict is returned while nothing changes."""
-        classes = torch_private.context_classes()
-        references = torch_private.context_references(classes)
-        if references == self._references:
+        """Counts by Function name, for those that have any."""
+        self._reads += 1
+        is_due = self._reads <= _EARLY_SWEEPS or self._reads % _READS_PER_SWEEP == 0
+        if is_due or self._class_list != torch_private.context_class_list_version():
+            self._sweep(is_start=False)
+        counts = torch_private.context_references(self._watched)
+        if counts == self._counts:
             return self._live
-        self._references, self._live = references, {}
-        for kind in list(self._foreign):
-            self._foreign[kind] = min(self._foreign[kind], references[classes.index(kind)] - self._idle)
-        in_use = map(operator.gt, references, itertools.repeat(self._idle))
-        for kind, count in itertools.compress(zip(classes, references), in_use):
-            if (live := count - self._idle - self._foreign.get(kind, 0)) > 0:
-                name = name_of(kind)
-                self._live[name] = self._live.get(name, 0) + live
-        return self._live
+        live: dict[str, int] = {}
+        self._counts, self._live = counts, live
+        for (ref, foreign), references in zip(self._watched.items(), counts):
+            count = references - self._idle
+            if count > foreign and (kind := ref()) is not None:
+                live[name_of(kind)] = live.get(name_of(kind), 0) + count - foreign
+            elif 0 <= count < foreign:
+                self._watched[ref] = count  # An earlier run's leak has been collected.
+        return live
+
+    def _sweep(self, is_start: bool) -> None:
+        """Watch every class that is not torch's own, and those of torch's that have instances."""
+        has_new_classes = self._class_list != torch_private.context_class_list_version()
+        refs = list(map(weakref.ref, torch_private.context_classes()))
+        self._watched = {
+            ref: self._watched.get(ref, references - self._idle if is_start else 0)
+            for ref, references in zip(refs, torch_private.context_references(refs))
+            if references > self._idle or ref in self._watched or (has_new_classes and not _is_torchs_own(ref))
+        }
+        self._counts: list[int] | None = None
+        self._class_list = torch_private.context_class_list_version()
+
+
+def _is_torchs_own(ref: weakref.ref[type]) -> bool:
+    """Checkpointing holds the user's code, and a compiled graph's Function is the user's model."""
+    kind = ref()
+    module = "" if kind is None else str(torch_private.function_of(kind).__module__)
+    return module.startswith(("torch.", "gradleak.torch_private")) and not module.startswith(
+        ("torch.utils.checkpoint", "torch._functorch")
+    )
 
 
 def name_of(context_class: type) -> str:

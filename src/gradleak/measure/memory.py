@@ -13,6 +13,8 @@ from gradleak.measure.pacing import Paced
 
 # A peak set this early belongs to start-up: loading data, or a search for the batch size.
 _START_UP_SAMPLES = 2
+_SAMPLES_PER_PEAK = 16
+_CLIMBING_RATE = 768
 
 
 class _Excursion:
@@ -44,26 +46,30 @@ class Memory:
         self._gpu_unclaimed = 0.0
         self._host_excursion, self._gpu_excursion = _Excursion(), _Excursion()
         self._samples = 0
+        self._last_python = 0, 0
         self._sample: dict[str, float] = {}
 
     def use(self, device: torch.device) -> None:
         """Call it before any sample of an accelerator has been taken."""
         self.device, self._allocator = str(device), allocator_for(device)
 
-    def read(self, step_seconds: float, logged: bool) -> dict[str, float]:
+    def read(self, step_seconds: float, logged: bool, is_review: bool = False) -> dict[str, float]:
         """Bytes by measure. What cannot be measured, or is not due, is left out."""
         self._samples += 1
         sample = self._sample = {}
         run = self._faults.run
         run("reading host memory", self._read_resident)
-        if heap := run("reading the heap", self._heap.poll, step_seconds, logged):
+        if self._heap.is_due(logged or is_review) and (heap := run("reading the heap", self._heap.read, step_seconds)):
             sample["host_heap"] = heap
-        if python := run("counting Python's objects", self._python.poll, step_seconds):
+        if self._python.is_due(is_review) and (
+            python := run("counting Python's objects", self._python.read, step_seconds)
+        ):
             sample["python"] = python
+            self._pace_python(python)
         if self._allocator is not None:
             run("reading GPU memory", self._read_allocator)
-        if self._device_wide is not None:
-            run("reading NVML", self._device_wide.poll, step_seconds, logged)
+        if self._device_wide is not None and self._device_wide.is_due(logged):
+            run("reading NVML", self._device_wide.read, step_seconds)
         return sample
 
     def headroom(self, on_gpu: bool) -> float | None:
@@ -81,10 +87,17 @@ class Memory:
         if self._nvml is not None:
             self._nvml.close()
 
+    def _pace_python(self, level: int) -> None:
+        """Counting Python's blocks is the dearest sensor, so it is read often only while it climbs."""
+        sample, earlier = self._last_python
+        is_climbing = level - earlier > _CLIMBING_RATE * (self._samples - sample)
+        self._python.longest_cheap_wait = self._wait * (1 if is_climbing else 5)
+        self._last_python = self._samples, level
+
     def _read_resident(self) -> None:
         rss, self._sample["anonymous"] = self._resident.read()
         self._sample["host_rss"] = rss
-        if self._samples >= _START_UP_SAMPLES:
+        if self._samples % _SAMPLES_PER_PEAK == _START_UP_SAMPLES:
             self._host_excursion.see(rss, host.peak_rss())
 
     def _read_allocator(self) -> None:

@@ -9,8 +9,8 @@ from typing import Callable, Generic, TypeVar
 
 _T = TypeVar("_T")
 
-_SECONDS_PER_STEP = 10e-6
-_SHARE_OF_STEP = 0.0005
+_SECONDS_PER_STEP = 5e-6
+_SHARE_OF_STEP = 0.0002
 _CHEAP_SECONDS = 300e-6
 # Spent once, so that a sensor of middling cost still shows a trend early in the run.
 _CREDIT_SECONDS = 0.04
@@ -22,28 +22,29 @@ class Paced(Generic[_T]):
 
     def __init__(self, read: Callable[[], _T], longest_cheap_wait: int) -> None:
         self._read = read
-        self._longest_cheap_wait = longest_cheap_wait
+        self.longest_cheap_wait = longest_cheap_wait
         self._wait = 0
         self._is_cheap = True
         self._credit = _CREDIT_SECONDS
-        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
-        self._last_cost = 0.0 if sys.platform == "win32" else math.inf
+        self._last_cost = 0.0
 
-    def poll(self, step_seconds: float, wanted: bool = False) -> _T | None:
-        """A reading if one is due, or if it is `wanted` and cheap."""
+    def is_due(self, wanted: bool = False) -> bool:
+        """Call it once a step. A reading that is `wanted` is taken early if it is cheap."""
         self._wait -= 1
-        if self._wait > 0 and not (wanted and self._is_cheap):
-            return None
+        return self._wait <= 0 or (wanted and self._is_cheap)
+
+    def read(self, step_seconds: float) -> _T:
         # The thread's own clock, so that being pre-empted does not look like cost.
         start = time.thread_time()
         value = self._read()
         spent = time.thread_time() - start
-        cost, self._last_cost = min(spent, self._last_cost), spent
+        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
+        cost, self._last_cost = min(spent, self._last_cost) if sys.platform == "win32" else spent, spent
         self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))
         self._is_cheap = cost < _CHEAP_SECONDS
         if not self._is_cheap and cost < min(_AFFORDABLE_SECONDS, self._credit):
             self._credit -= cost
             self._is_cheap = True
         if self._is_cheap:
-            self._wait = min(self._wait, self._longest_cheap_wait)
+            self._wait = min(self._wait, self.longest_cheap_wait)
         return value

@@ -16,6 +16,7 @@ from gradleak.measure.functions import LiveFunctions
 from gradleak.measure.graph import BLOCKS_PER_MARK, EARLY_BATCHES, GraphCounter
 from gradleak.measure.host import BYTES_PER_BLOCK
 from gradleak.measure.memory import Memory
+from gradleak.measure.tensors import tensor_count
 
 _MOST_BATCH_PARTS = 16
 _STEP_TIME_MEMORY = 50
@@ -29,28 +30,30 @@ class Sampler:
         self.graph = faults.run("counting autograd nodes", GraphCounter)
         self._functions = faults.run("counting live Functions", LiveFunctions)
         self.live_functions: dict[str, int] = {}
+        self.wants_loss = True
+        """Whether this batch's losses should be walked even if it is not logged."""
         self.step_seconds = 0.0
         self._batches = self._walked_at = 0
         self._last_end: float | None = None
 
     def see_loss(self, loss: Tensor, is_logged: bool) -> None:
-        # A batch's later losses are walked if its first was.
-        is_overdue = not 0 < self._batches - self._walked_at <= 5 * self._cheap_wait
-        if self.graph is not None and (is_logged or is_overdue or self.graph.wants_loss()):
+        if self.graph is not None and (is_logged or self.wants_loss):
             self._walked_at = self._batches
             with collector_paused(), torch_private.no_overrides():
                 self._faults.run("walking the loss's graph", self.graph.see_loss, loss)
 
-    def finish_batch(self, batch: object, is_logged: bool) -> dict[str, float]:
+    def finish_batch(self, batch: object, is_logged: bool, is_review: bool) -> dict[str, float]:
         now = time.perf_counter()
         if self._last_end is not None:
             weight = min(self._batches, _STEP_TIME_MEMORY)
             self.step_seconds += (now - self._last_end - self.step_seconds) / weight
         self._last_end = now
         self._batches += 1
-        sample = self.memory.read(self.step_seconds, is_logged or self._batches <= 2 * EARLY_BATCHES)
+        sample = self.memory.read(self.step_seconds, is_logged or self._batches <= 2 * EARLY_BATCHES, is_review)
+        sample["tensors"] = tensor_count()
         if self.graph is not None:
             sample.update(self.graph.finish_batch())
+            self.wants_loss = self.graph.wants_loss or self._batches - self._walked_at > 5 * self._cheap_wait
             # The marks are the monitor's memory and not the job's.
             if "python" in sample:
                 sample["python"] -= self.graph.marks_alive() * BLOCKS_PER_MARK * BYTES_PER_BLOCK

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,11 @@ def all_tensors(generation: int | None = None) -> list[Tensor]:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     return of_types(gc.get_objects(generation), set(map(id, kinds)))
+
+
+def tensor_count() -> int:
+    """Moves with the number of plain tensors that have a Python object, as each refers to its class."""
+    return sys.getrefcount(Tensor)
 
 
 def of_types(objects: list[object], type_ids: set[int]) -> list[Any]:

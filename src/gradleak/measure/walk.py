@@ -30,11 +30,14 @@ _BRACED_NODES = 256
 class Mark:
     """Sits in the metadata of one walk's nodes. It dies with the last of them, and keeps none alive."""
 
-    __slots__ = ("__weakref__", "charge", "depth")
+    __slots__ = ("__weakref__", "charge")
 
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
-        self.charge: tuple[object, ...] = ()
+    def __init__(self, charge: object) -> None:
+        self.charge = charge
+
+
+class _Deepest:
+    depth = 0
 
 
 class _Ledger:
@@ -42,21 +45,21 @@ class _Ledger:
 
     def __init__(self) -> None:
         self._unit = object()
-        self._deepest_whole: weakref.ref[Mark] | None = None
+        self._whole: weakref.ref[_Deepest] | None = None
 
     def spent(self) -> int:
-        whole = self._deepest_whole and self._deepest_whole()
-        return sys.getrefcount(self._unit) - 2 + (whole.depth if whole and not whole.charge else 0)
+        whole = self._whole and self._whole()
+        return sys.getrefcount(self._unit) - 2 + (whole.depth if whole else 0)
 
-    def charge(self, mark: Mark) -> None:
-        """Count a piece that may lie on a longer chain. Its references to the unit go when the mark does."""
-        mark.charge = mark.charge or (self._unit,) * mark.depth
+    def mark_for_piece(self, depth: int) -> Mark:
+        """Pieces may lie on one chain, so they add up. The references to the unit go when the mark does."""
+        return Mark((self._unit,) * depth)
 
-    def note_whole(self, mark: Mark) -> None:
-        """Whole graphs stand side by side, so only the deepest counts."""
-        whole = self._deepest_whole and self._deepest_whole()
-        if whole is None or whole.charge or mark.depth >= whole.depth:
-            self._deepest_whole = weakref.ref(mark)
+    def mark_for_whole(self, depth: int) -> Mark:
+        """No path leaves a graph that was walked to its leaves, so of those only the deepest counts."""
+        whole = (self._whole and self._whole()) or _Deepest()
+        whole.depth, self._whole = max(whole.depth, depth), weakref.ref(whole)
+        return Mark(whole)
 
 
 _ledger = _Ledger()
@@ -70,8 +73,8 @@ class Walk:
     numbers: list[int] = field(default_factory=list)
     leaves: list[tuple[int, Node]] = field(default_factory=list)
     """Each AccumulateGrad, after the sequence number of the newest node that uses it."""
-    fresh: list[Node] = field(default_factory=list)
-    """The nodes that no earlier walk had marked."""
+    fresh: list[dict[str, object]] = field(default_factory=list)
+    """The metadata of the nodes that no earlier walk had marked."""
     mark: Mark | None = None
     capped: bool = False
     stopped: bool = False
@@ -97,7 +100,8 @@ def walk(
         mark_whole: False saves the memory of marks on a graph that is part of no chain.
     """
     result = Walk()
-    limit = max(cap - _ledger.spent(), _SHALLOW if shallow_is_safe else 0)
+    spent = _ledger.spent()
+    limit = max(cap - spent, min(_SHALLOW, DEPTH_CAP - spent) if shallow_is_safe else 0)
     if limit <= 0:
         result.capped = result.chained = True
         return result
@@ -116,12 +120,10 @@ def walk(
         if node is not None and id(node) not in above:
             above[id(node)] = 0
             push(queue, (-number_of(node), id(node), node))
-    met: set[Mark] = set()
     deepest = 0
-    while queue and not result.capped:
+    while queue and len(nodes) < most and not result.capped:
         negative, identity, node = queue[0]
-        if -negative < oldest or len(nodes) >= most:
-            result.stopped = True
+        if -negative < oldest:
             break
         depth = above[identity]
         if depth + 1 >= limit:
@@ -130,13 +132,11 @@ def walk(
         pop(queue)
         nodes.append(node)
         numbers.append(-negative)
-        if (mark := node.metadata.get(_KEY)) is None:
-            fresh.append(node)
+        if _KEY not in (metadata := node.metadata):
+            fresh.append(metadata)
             depth += 1
             if depth > deepest:
                 deepest = depth
-        else:
-            met.add(mark)
         for child, _ in node.next_functions:
             if child is None:
                 continue
@@ -151,20 +151,45 @@ def walk(
                 else:
                     push(queue, (-number_of(child), identity, child))
 
+    result.stopped = bool(queue) and not result.capped
     left = [node for _, _, node in sorted(queue, reverse=True) if _KEY not in node.metadata]
     if len(left) > _SHALLOW and result.capped:
         _brace(nodes[-_BRACED_NODES:], left)
-    result.chained = bool(queue or met) or (bool(numbers) and numbers[-1] < born_after)
+    result.chained = bool(queue) or len(fresh) < len(nodes) or (bool(numbers) and numbers[-1] < born_after)
     if (fresh or left) and (result.chained or mark_whole):
-        result.mark = Mark(deepest + len(left))
-        for node in (*fresh, *left):
-            node.metadata[_KEY] = result.mark
-        if result.chained:
-            for piece in (result.mark, *met):
-                _ledger.charge(piece)
-        else:
-            _ledger.note_whole(result.mark)
+        depth = deepest + len(left)
+        mark = result.mark = _ledger.mark_for_piece(depth) if result.chained else _ledger.mark_for_whole(depth)
+        for metadata in (*fresh, *(node.metadata for node in left)):
+            metadata[_KEY] = mark
     return result
+
+
+def walk_if_small(loss: Tensor, most: int) -> Walk | None:
+    """Half the cost of `walk`, for a graph of at most `most` nodes that no walk has met. It gives no `numbers`."""
+    most = min(most, COUNTING_CAP - _ledger.spent())
+    if most <= 0 or (head := loss.grad_fn) is None:
+        return None
+    leaf_type, result = torch_private.leaf_node_type(), Walk(nodes=[head])
+    nodes, seen = result.nodes, {head, None}
+    for node in nodes:
+        if _KEY in (metadata := node.metadata) or len(nodes) > most:
+            return None
+        result.fresh.append(metadata)
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                if type(child) is leaf_type:
+                    result.leaves.append((0, child))
+                else:
+                    nodes.append(child)
+    mark = result.mark = _ledger.mark_for_whole(len(nodes))
+    for metadata in result.fresh:
+        metadata[_KEY] = mark
+    return result
+
+
+def mark_of(node: Node) -> Mark | None:
+    return node.metadata.get(_KEY)  # type: ignore[no-any-return]
 
 
 def grad_fn_of(tensor: Tensor) -> Iterator[Node]:
@@ -187,6 +212,5 @@ def mark_head(tensor: Tensor) -> tuple[int, weakref.ref[Mark]] | None:
         return None
     witness = node.metadata.get("gradleak.head")
     if witness is None:
-        witness = node.metadata["gradleak.head"] = Mark(1)
-        _ledger.charge(witness)
+        witness = node.metadata["gradleak.head"] = _ledger.mark_for_piece(1)
     return torch_private.sequence_number(node), weakref.ref(witness)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import multiprocessing
 import re
 from pathlib import Path
@@ -16,21 +17,33 @@ _SAMPLED = 2
 class Workers(NamedTuple):
     pids: frozenset[int]
     private_bytes: float
+    faulted_bytes: float
+    """All pages that they have ever had to fetch or copy."""
+
+
+def has_workers() -> bool:
+    return bool(multiprocessing.active_children())
 
 
 def read_workers() -> Workers | None:
     """A forked worker's RSS stays flat while it copies its parent's pages. Only its private memory shows that."""
     pids = sorted(child.pid for child in multiprocessing.active_children() if child.pid is not None)
-    sizes = [size for pid in pids[:_SAMPLED] if (size := _private_bytes(pid)) is not None]
-    return Workers(frozenset(pids), sum(sizes) / len(sizes) * len(pids)) if sizes else None
+    readings = [reading for pid in pids[:_SAMPLED] if (reading := _read(pid))]
+    if not readings:
+        return None
+    private, faulted = (sum(column) / len(readings) * len(pids) for column in zip(*readings))
+    return Workers(frozenset(pids), private, faulted)
 
 
-def _private_bytes(pid: int) -> int | None:
+def _read(pid: int) -> tuple[int, int] | None:
     try:
         rollup = Path(f"/proc/{pid}/smaps_rollup")
         # Clean pages are left out: those are a mapped file's, and the kernel takes them back.
         if rollup.exists() and (dirty := re.search(r"Private_Dirty:\s+(\d+)", rollup.read_text())):
-            return int(dirty[1]) * 1024
-        return int(psutil.Process(pid).memory_full_info().uss) or None
+            minor_faults = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[7])
+            private = int(dirty[1]) * 1024
+            return private, minor_faults * mmap.PAGESIZE or private
+        private = psutil.Process(pid).memory_full_info().uss
     except (OSError, psutil.Error):
         return None  # The worker has just ended.
+    return (private, private) if private else None

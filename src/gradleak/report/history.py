@@ -10,6 +10,7 @@ from gradleak.report import tags
 
 _HISTORY_ROWS = 512
 _RECENT_ROWS = 128
+_MOST_PENDING = 32
 
 Columns = dict[str, list["float | None"]]
 
@@ -38,24 +39,35 @@ class History:
     def __init__(self) -> None:
         self._spaced, self._recent = _Table(_HISTORY_ROWS), _Table(_RECENT_ROWS)
         self._stride = 1
+        self._pending: list[Mapping[str, float]] = []
         self.steps = 0
 
     def add(self, sample: Mapping[str, float]) -> None:
-        self._recent.put(self.steps % _RECENT_ROWS, sample)
-        if self.steps % self._stride == 0:
-            if self.steps == self._stride * _HISTORY_ROWS:
-                self._stride *= 2
-                for column in self._spaced.columns.values():
-                    column[: _HISTORY_ROWS // 2] = column[::2]
-            self._spaced.put(self.steps // self._stride, sample)
+        """Samples are worked in by the batch: after a training step, the first touch of anything is slow."""
         self.steps += 1
+        self._pending.append(sample)
+        if len(self._pending) >= _MOST_PENDING:
+            self._work_in()
+
+    def _work_in(self) -> None:
+        pending, self._pending = self._pending, []
+        for index, sample in enumerate(pending, self.steps - len(pending)):
+            self._recent.put(index % _RECENT_ROWS, sample)
+            if index % self._stride == 0:
+                if index == self._stride * _HISTORY_ROWS:
+                    self._stride *= 2
+                    for column in self._spaced.columns.values():
+                        column[: _HISTORY_ROWS // 2] = column[::2]
+                self._spaced.put(index // self._stride, sample)
 
     def recent(self, after: int) -> Iterator[dict[str, float]]:
         """The samples of the steps past `after`, as far back as they are kept."""
+        self._work_in()
         for index in range(max(after, self.steps - _RECENT_ROWS), self.steps):
             yield self._recent.get(index % _RECENT_ROWS)
 
     def columns(self) -> Columns:
+        self._work_in()
         first_recent = max(0, self.steps - _RECENT_ROWS)
         spaced = range(0, first_recent, self._stride)
         recent = range(first_recent, self.steps)

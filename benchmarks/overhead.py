@@ -1,0 +1,143 @@
+"""Compares no callback, LeakMonitor, DeviceStatsMonitor and a gc scan, on the same jobs in one run.
+
+    python -m benchmarks.overhead [JOB ...] [--rounds N]
+
+Each fit gets a process of its own, so every one pays for its start-up. The order rotates from round to round.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import DeviceStatsMonitor
+
+from benchmarks.jobs import JOBS
+from gradleak import LeakMonitor
+
+# The scan costs the same on every step, and too much to sit through.
+SCANNED_STEPS = 20
+
+
+class GcScan(L.Callback):
+    """The usual do-it-yourself check."""
+
+    def on_train_batch_end(self, trainer, *_):
+        count = sum(issubclass(type(obj), torch.Tensor) for obj in gc.get_objects())
+        trainer.logger.log_metrics({"tensors": count}, trainer.global_step)
+
+
+CALLBACKS = {"none": None, "LeakMonitor": LeakMonitor, "DeviceStatsMonitor": DeviceStatsMonitor, "gc scan": GcScan}
+
+
+def time_hooks(callback):
+    """Returns a list that holds the total seconds inside the callback's own hooks, and the longest call."""
+    clock = [0.0, 0.0]
+
+    def timed(hook):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            hook(*args, **kwargs)
+            spent = time.perf_counter() - start
+            clock[:] = clock[0] + spent, max(clock[1], spent)
+
+        return call
+
+    for name in vars(type(callback)):
+        if name.startswith("on_") or name in ("setup", "teardown"):
+            setattr(callback, name, timed(getattr(callback, name)))
+    return clock
+
+
+def fit(job_name, callback_name):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    job, kind = JOBS[job_name](), CALLBACKS[callback_name]
+    callback = kind and kind()
+    clock = time_hooks(callback) if callback else [0.0, 0.0]
+    steps = SCANNED_STEPS if kind is GcScan else job.steps
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(
+            callbacks=[callback] if callback else [],
+            max_steps=steps,
+            log_every_n_steps=job.log_every_n_steps,
+            default_root_dir=folder,
+            devices=1,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        start = time.perf_counter()
+        trainer.fit(job)
+        seconds = time.perf_counter() - start
+    findings = [finding.culprit for finding in callback.report.findings] if kind is LeakMonitor else []
+    return {"step": seconds / steps, "hooks": clock[0] / steps, "pause": clock[1], "findings": findings}
+
+
+def fit_in_process(job_name, callback_name):
+    command = [sys.executable, "-m", "benchmarks.overhead", job_name, "--one", callback_name]
+    return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1])
+
+
+def spread(shares):
+    percents = sorted(100 * share for share in shares)
+    middle = f"{statistics.median(percents):.2f}%"
+    return f"{middle} ({percents[0]:.2f} to {percents[-1]:.2f})" if len(percents) > 1 else middle
+
+
+def compare(job_name, rounds, names):
+    runs = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if name != "gc scan" or not runs[name]:
+                runs[name].append(fit_in_process(job_name, name))
+    for name, results in runs.items():
+        step = statistics.median(run["step"] for run in results)
+        cells = [job_name, name, f"{1000 * step:.2f} ms", "", "", "", "", ""]
+        if name != "none":
+            cells[3:] = (
+                f"{1e6 * statistics.median(run['hooks'] for run in results):,.0f} µs",
+                spread(run["hooks"] / (run["step"] - run["hooks"]) for run in results),
+                spread(run["step"] / plain["step"] - 1 for run, plain in zip(results, runs["none"])),
+                f"{1000 * max(run['pause'] for run in results):,.0f} ms",
+                ", ".join(sorted({culprit for run in results for culprit in run["findings"]})),
+            )
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--callbacks", nargs="+", choices=list(CALLBACKS)[1:], default=list(CALLBACKS)[1:])
+    parser.add_argument("--one", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"no such job: {', '.join(unknown)}")
+    if options.one:
+        print(json.dumps(fit(options.jobs[0], options.one)))
+        return
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU, one thread"
+    print(f"{device}; torch {torch.__version__}, Lightning {L.__version__}, Python {platform.python_version()}\n")
+    print("| Job | Callback | Step | In hooks | In hooks, of the step | End to end | Longest pause | Findings |")
+    print("|---" * 8 + "|")
+    for name in options.jobs or JOBS:
+        # One round of 10,000 steps takes as long as three of all the rest.
+        is_long = JOBS[name].leaks
+        callbacks = ["LeakMonitor"] if is_long else options.callbacks
+        compare(name, 1 if is_long else options.rounds, ["none", *callbacks])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""A real TensorBoard on loopback, and the HTML report, in headless Chromium.
+
+With SCREENSHOTS=folder, the pages are saved there as pictures.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+from gradleak.cli import main
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+playwright = pytest.importorskip("playwright.sync_api")
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    assert run_python("-m", "gradleak", "demo", "--dir", folder).returncode == 0
+    return folder
+
+
+@pytest.fixture
+def page():
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1420, "height": 640})
+        page.set_default_timeout(90_000)
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def tensorboard(demo):
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", demo, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen([*command, "--load_fast=false"], stderr=subprocess.PIPE, text=True) as server:
+        deadline = threading.Timer(240, server.kill)
+        deadline.start()
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+/", line)))
+        finally:
+            deadline.cancel()
+            server.kill()
+
+
+def photograph(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(3000)
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
+    for _ in range(100):
+        if len(page.request.get(f"{tensorboard}data/plugin/scalars/tags").json()) == 2:
+            break
+        page.wait_for_timeout(300)
+    tags = page.request.get(f"{tensorboard}data/plugin/scalars/tags").json()["leaky/version_0"]
+    assert "MiB" in tags["gradleak/host_rss_mib"]["description"]
+    assert all(about["description"] for tag, about in tags.items() if tag.startswith("gradleak/"))
+
+    page.goto(f"{tensorboard}#custom_scalars&_smoothingWeight=0")
+    for title in ("Host memory (MiB)", "Graph (nodes)", "Live Functions (instances)"):
+        card = page.locator("tf-custom-scalar-multi-line-chart-card", has_text=title)
+        card.locator("g.line-plot path[d]").first.wait_for(state="attached")
+        for run in ("leaky", "corrected"):
+            card.locator(".match-list-entry", has_text=run).first.wait_for(state="attached")
+    photograph(page, "tensorboard")
+
+    page.get_by_text(re.compile(r"^\s*text\s*$", re.I)).first.click()
+    text = page.locator("tf-markdown-view pre").first
+    assert "output -> grad_fn -> ctx.std -> output" in text.inner_text()
+    photograph(page, "text")
+
+
+def test_the_html_report_draws_its_charts_and_asks_for_nothing(demo, page):
+    assert main(["report", str(demo / "leaky/version_0/gradleak/report.json"), "--html", "page.html"]) == 0
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(Path("page.html").resolve().as_uri())
+    assert "1 confirmed leak" in page.inner_text("h1")
+    assert page.locator(".chain text").all_text_contents() == ["output", "grad_fn", "ctx.std"]
+    sizes = [chart.bounding_box() for chart in page.locator(".charts svg").all()]
+    assert len(sizes) >= 3
+    assert all(size["width"] > 400 and size["height"] > 200 for size in sizes)
+    assert len(requests) == 1
+    photograph(page, "report")

@@ -1,0 +1,135 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, events, run_python, series
+
+from gradleak import Report
+from gradleak.cli import main
+
+LEAKY = (ROOT / "configs" / "leaky.yaml").read_text()
+REPORT = "lightning_logs/version_0/gradleak/report.json"
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_examples(monkeypatch):
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["gradleak"])
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "examples"]:
+        del sys.modules[name]
+
+
+def fit(content, *more):
+    Path("run.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return main(["fit", "--config", "run.yaml", "--trainer.accelerator=cpu", *more])
+
+
+def test_the_installed_command_finds_modules_in_the_current_folder_and_exits_3_on_a_halt():
+    command = [Path(sys.executable).with_name("gradleak"), "fit", "--config", ROOT / "configs" / "leaky.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 3, result.stderr
+    assert "examples/layers.py:" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("model", ["NormalisedMlp", "PooledConvNet"])
+def test_the_healthy_config_learns(model):
+    assert fit((ROOT / "configs" / "healthy.yaml").read_text(), f"--model=examples.digits.{model}") == 0
+    assert not Report.load(REPORT).findings
+    assert events("lightning_logs/version_0").Scalars("val_accuracy")[-1].value > 0.85
+
+
+def test_the_leaky_twins_checkpoint_resumes_in_the_healthy_config():
+    assert fit(LEAKY) == 3
+    healthy = (ROOT / "configs" / "healthy.yaml").read_text()
+    assert fit(healthy, "--ckpt_path", Report.load(REPORT).checkpoint, "--trainer.max_epochs=1") == 0
+
+
+def test_the_overlay_adds_the_monitor_in_a_users_own_cli():
+    Path("train.py").write_text(
+        "from lightning.pytorch.cli import LightningCLI\n"
+        "print([type(one).__name__ for one in LightningCLI().trainer.callbacks][:2])"
+    )
+    own = LEAKY[: LEAKY.index("    - class_path: gradleak")] + "    - class_path: lightning.pytorch.callbacks.Timer\n"
+    Path("own.yaml").write_text(own)
+    result = run_python("train.py", "fit", "--config", "own.yaml", "--config", ROOT / "configs" / "monitor.yaml")
+    assert "['Timer', 'LeakMonitor']" in result.stdout, result.stderr
+    assert Report.load(REPORT).halted
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LEAKY.encode("utf-8-sig"),
+        LEAKY.encode("utf-16"),
+        LEAKY.encode("utf-16-be"),
+        LEAKY.replace("\n", "\r\n"),
+        LEAKY.replace("on_leak: stop", "on_leak: raise"),
+        LEAKY + "        max_growth: 1e9\n        ignore: pl_module.replay\n        dirpath: null\n",
+        LEAKY + "        max_growth: 512mb\n        ignore: [a, b]\n        repair: FALSE\n",
+    ],
+    ids=["BOM", "UTF-16", "UTF-16 with no BOM", "CRLF", "raise", "1e9", "sizes and lists"],
+)
+def test_a_file_as_people_save_it_gives_the_clean_result(content):
+    assert fit(content) == 3
+    assert [finding.culprit for finding in Report.load(REPORT).findings] == ["LeakyStd.ctx.std"]
+
+
+BAD = {
+    "empty": ("# nothing\n", "is empty"),
+    "not a mapping": ("- a\n", "must hold sections"),
+    "tab": (LEAKY.replace("  max_epochs", "\tmax_epochs"), "line 9: YAML does not allow a tab"),
+    "Latin-1": (("# é\n" + LEAKY).encode("latin-1"), "line 1: this is not UTF-8"),
+    "cut off": (LEAKY + "        ignore: [a,", "not valid YAML"),
+    "repeated key": (LEAKY + "        on_leak: warn\n", "'on_leak' is repeated from line 15"),
+    "letter case": (LEAKY.replace("stop", "Stop"), "on_leak='Stop' is not allowed: it must be one of 'warn'"),
+    "bare off": (LEAKY.replace("stop", "off"), "on_leak=False"),
+    "not a number": (LEAKY + "        max_growth: .nan\n", "max_growth=nan"),
+    "misspelled option": (LEAKY + "        patiense: 5\n", "Did you mean 'patience'?"),
+    "option outside init_args": (LEAKY + "      patience: 5\n", "go under `init_args:`"),
+    "misspelled trainer key": (LEAKY.replace("max_epochs", "max_epoch"), "max_epoch"),
+    "misspelled section": (LEAKY.replace("trainer:", "trainr:"), "trainr"),
+    "misspelled callback": (LEAKY.replace("LeakMonitor", "LeakMonitr"), "LeakMonitr"),
+    "misspelled model": (LEAKY.replace("LeakyMlp", "LeakyMpl"), "LeakyMpl"),
+    "bad trainer value": (LEAKY.replace("devices: 1", "devices: 1\n  strategy: Auto"), "Auto"),
+    "no model": ("trainer:\n  max_epochs: 1\n", "model"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_exits_2_with_a_short_message_that_names_the_cause(name, capsys):
+    content, cause = BAD[name]
+    assert fit(content) == 2
+    message = capsys.readouterr().err.partition("gradleak: error:")[2]
+    assert cause in message
+    assert len(message.splitlines()) <= 4
+
+
+def test_a_missing_file(capsys):
+    assert main(["fit", "--config=nowhere.yaml"]) == 2
+    assert "cannot read the config file nowhere.yaml" in capsys.readouterr().err
+
+
+def test_an_error_during_training_keeps_its_traceback():
+    Path("broken.py").write_text(
+        "from examples.digits import LeakyMlp\n"
+        "class Broken(LeakyMlp):\n"
+        "    def training_step(self, batch, batch_idx): raise ValueError('mine')\n"
+    )
+    with pytest.raises(ValueError, match="mine"):
+        fit(LEAKY, "--model=broken.Broken")
+
+
+def test_the_demo_catches_the_leak_and_clears_the_corrected_run():
+    result = run_python("-m", "gradleak", "demo")
+    assert result.returncode == 0, result.stderr
+    leaky, corrected = result.stdout.split("2. Training")
+    assert "output -> grad_fn -> ctx.std -> output" in leaky
+    assert "no leak found" in corrected
+    assert "tensorboard --logdir gradleak_demo" in corrected
+    assert max(series("gradleak_demo/leaky/version_0", "stale_nodes").values()) > 0
+    assert max(series("gradleak_demo/corrected/version_0", "stale_nodes").values()) == 0

@@ -1,0 +1,108 @@
+"""The GPU code under a real Trainer, with a stand-in for torch's allocator. test_gpu.py does it on a card."""
+
+import types
+
+import pytest
+import torch
+from support import Job, only, series, watch
+
+from gradleak import torch_private
+from gradleak.measure import gpu, memory, nvml
+
+MIB = 1024**2
+
+
+class Card:
+    """Offers only the calls that neither synchronise nor reset anything."""
+
+    def __init__(self, device="cuda:1", uuid=None):
+        self.device, self.uuid = torch.device(device), uuid
+        self.allocated, self.cached, self.is_started = 200 * MIB, 300 * MIB, True
+
+    def install(self, monkeypatch):
+        def use(sensor, _):
+            sensor.device, sensor._allocator = str(self.device), gpu.Allocator(torch.device("cuda"))
+            sensor._allocator.device, sensor._allocator._backend = self.device, self
+
+        monkeypatch.setattr(memory.Memory, "use", use)
+        monkeypatch.setattr(torch_private, "cuda_memory_fraction", lambda _: 1.0)
+        return self
+
+    def job(self, allocates=0, caches=0):
+        def after(*_):
+            self.allocated += allocates
+            self.cached += caches
+
+        return type("OnCard", (Job,), {"after": after})()
+
+    def is_initialized(self):
+        return self.is_started
+
+    def get_device_properties(self, device):
+        assert self.is_started
+        return types.SimpleNamespace(total_memory=4300 * MIB, uuid=self.uuid)
+
+    def memory_stats_as_nested_dict(self, device):
+        assert (device, self.is_started) == (self.device, True)
+        return {
+            "allocated_bytes": {"all": {"current": self.allocated, "peak": self.allocated + 100 * MIB}},
+            "reserved_bytes": {"all": {"current": self.allocated + self.cached}},
+        }
+
+    def current_allocated_memory(self):
+        return self.allocated
+
+    def driver_allocated_memory(self):
+        return self.allocated + self.cached
+
+
+@pytest.mark.parametrize(
+    ("device", "figures"),
+    [
+        ("cuda:1", {"allocated": 200, "peak": 300, "reserved": 500}),
+        ("xpu:0", {"allocated": 200, "peak": 300, "reserved": 500}),
+        ("mps:0", {"allocated": 200, "reserved": 500}),
+    ],
+)
+def test_each_allocator_reports_what_it_offers(monkeypatch, device, figures):
+    report = watch(Card(device).install(monkeypatch).job(), 4, {"logger": True, "log_every_n_steps": 4})
+    assert {name for name in report.history if name.startswith("gpu")} == {f"gpu_{name}_mib" for name in figures}
+    for name, figure in figures.items():
+        assert series("lightning_logs/version_0", f"gpu_{name}_mib") == {3: figure}
+
+
+def test_a_device_that_has_not_started_is_left_alone(monkeypatch):
+    card = Card().install(monkeypatch)
+    card.is_started = False
+    assert not any(name.startswith("gpu") for name in watch(card.job(), 10).history)
+
+
+def test_a_cpu_run_never_starts_cuda():
+    watch(Job(), 10)
+    assert torch.cuda.is_available() or not torch.cuda.is_initialized()
+
+
+def test_growth_seen_only_in_gpu_bytes_is_detected_and_forecast(monkeypatch):
+    finding = only(watch(Card().install(monkeypatch).job(allocates=MIB), 80))
+    assert (finding.kind, finding.device, finding.confirmed) == ("tensor_growth", "cuda:1", False)
+    assert finding.bytes_per_step == pytest.approx(MIB, rel=0.01)
+    assert finding.steps_to_oom == pytest.approx(4000 - 80, rel=0.02)
+
+
+def test_the_default_budget_halts_before_the_card_is_full(monkeypatch):
+    report = watch(Card().install(monkeypatch).job(allocates=4000 * MIB // 30), patience=100, on_leak="stop")
+    assert report.halted
+    assert 24 <= report.steps <= 27
+
+
+def test_reserved_memory_alone_points_to_fragmentation_and_never_halts(monkeypatch):
+    report = watch(Card().install(monkeypatch).job(caches=10 * MIB), on_leak="raise", max_growth="100MB")
+    assert only(report).culprit == "GPU fragmentation"
+
+
+def test_another_jobs_growth_never_halts(monkeypatch):
+    used = iter(range(1000, 4300, 30))
+    monkeypatch.setattr(nvml.Nvml, "read", lambda _: nvml.DeviceWide(now := next(used) * MIB, 4300 * MIB - now))
+    report = watch(Card(uuid="first").install(monkeypatch).job(allocates=5 * MIB), on_leak="raise")
+    assert max(filter(None, report.history["gpu_nvml_mib"])) > 2000
+    assert not report.halted
