@@ -496,4 +496,4 @@ class WorkersCopyPages(Job):
 class WorkersFillACache(Job):
     def train_dataloader(self):
         data = Memoised(self.fixed)
-        return DataLoader(data, batch_size=4, num_workers=1, multiprocessing_context="fork")
+        return DataLoader(data, batch_size=8, num_workers=1, multiprocessing_context="fork")

@@ -32,7 +32,7 @@ def demo(tmp_path_factory):
 def page():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        page = browser.new_page(viewport={"width": 1420, "height": 640})
+        page = browser.new_page(viewport={"width": 1500, "height": 860})
         page.set_default_timeout(90_000)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         yield page
@@ -41,8 +41,8 @@ def page():
 
 @pytest.fixture
 def tensorboard(demo):
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", demo, "--host", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen([*command, "--load_fast=false"], stderr=subprocess.PIPE, text=True) as server:
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", ".", "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen([*command, "--load_fast=false"], cwd=demo, stderr=subprocess.PIPE, text=True) as server:
         deadline = threading.Timer(240, server.kill)
         deadline.start()
         try:
@@ -68,9 +68,10 @@ def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
     assert all(about["description"] for tag, about in tags.items() if tag.startswith("gradleak/"))
 
     page.goto(f"{tensorboard}#custom_scalars&_smoothingWeight=0")
-    for title in ("Host memory (MiB)", "Graph (nodes)", "Live Functions (instances)"):
+    page.get_by_text("Ignore outliers in chart scaling").click()
+    for title in ("Host resident (MiB)", "Left from finished batches (nodes)", "Live Functions (instances)"):
         card = page.locator("tf-custom-scalar-multi-line-chart-card", has_text=title)
-        card.locator("g.line-plot path[d]").first.wait_for(state="attached")
+        card.locator("g.render-area path[d]").first.wait_for(state="attached")
         for run in ("leaky", "corrected"):
             card.locator(".match-list-entry", has_text=run).first.wait_for(state="attached")
     photograph(page, "tensorboard")

@@ -54,10 +54,13 @@ def test_the_overlay_adds_the_monitor_in_a_users_own_cli():
         "from lightning.pytorch.cli import LightningCLI\n"
         "print([type(one).__name__ for one in LightningCLI().trainer.callbacks][:2])"
     )
-    own = LEAKY[: LEAKY.index("    - class_path: gradleak")] + "    - class_path: lightning.pytorch.callbacks.Timer\n"
+    own = (
+        LEAKY[: LEAKY.index("    - class_path: gradleak")]
+        + "    - class_path: lightning.pytorch.callbacks.LearningRateMonitor\n"
+    )
     Path("own.yaml").write_text(own)
     result = run_python("train.py", "fit", "--config", "own.yaml", "--config", ROOT / "configs" / "monitor.yaml")
-    assert "['Timer', 'LeakMonitor']" in result.stdout, result.stderr
+    assert "['LearningRateMonitor', 'LeakMonitor']" in result.stdout, result.stderr
     assert Report.load(REPORT).halted
 
 
@@ -95,7 +98,7 @@ BAD = {
     "misspelled section": (LEAKY.replace("trainer:", "trainr:"), "trainr"),
     "misspelled callback": (LEAKY.replace("LeakMonitor", "LeakMonitr"), "LeakMonitr"),
     "misspelled model": (LEAKY.replace("LeakyMlp", "LeakyMpl"), "LeakyMpl"),
-    "bad trainer value": (LEAKY.replace("devices: 1", "devices: 1\n  strategy: Auto"), "Auto"),
+    "bad trainer value": (LEAKY.replace("devices: 1", "devices: 1\n  strategy: dpp"), "dpp"),
     "no model": ("trainer:\n  max_epochs: 1\n", "model"),
 }
 

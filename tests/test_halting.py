@@ -76,7 +76,8 @@ def test_a_mended_run_resumes_where_the_halt_left_off():
 
 def test_the_checkpoint_loads_without_gradleak():
     checkpoint = watch(Cyclic(), trainer={"enable_checkpointing": True}, on_leak="stop").checkpoint
-    script = "import sys, torch; sys.modules['gradleak'] = None; print(torch.load(sys.argv[1], weights_only=True)['global_step'])"
+    script = "import sys, torch; sys.modules['gradleak'] = None\n"
+    script += "print(torch.load(sys.argv[1], weights_only=True)['global_step'])"
     assert run_python("-c", script, checkpoint).stdout.strip() == "3"
 
 

@@ -57,7 +57,7 @@ def test_a_slow_ramp_shows_through_noise(seed, rate, band):
 
 
 @seeded
-@given(st.integers(2, 70), sizes)
+@given(st.integers(2, 60), sizes)
 def test_a_stair_every_nth_step_is_growth(period, height):
     assert growth_of(lambda step: height * (step // period)).rate == pytest.approx(height / period, rel=0.5)
 

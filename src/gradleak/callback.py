@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Callable, Literal, Optional, Union
+from typing import Any, Literal, Optional, Union
 
 import torch
 from torch import Tensor
@@ -72,7 +72,6 @@ class LeakMonitor(Callback):
         self._report = Report()
         self._handoff = Handoff()
         self._run: Run | None = None
-        self._see_loss: Callable[[Tensor], None] | None = None
         self._is_automatic = False
         self._is_rank = False
 
@@ -84,7 +83,7 @@ class LeakMonitor(Callback):
         return self._report
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_see_loss": None}
+        return {**vars(self), "_run": None}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         monitors = [one for one in trainer.callbacks if isinstance(one, LeakMonitor)]
@@ -100,9 +99,11 @@ class LeakMonitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._start(trainer, "training")
 
+    # A compiled training_step reaches this hook through manual_backward.
+    @torch.compiler.disable
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
-        if self._see_loss is not None:
-            self._see_loss(loss)
+        if self._run is not None:
+            self._run.see_loss(loss)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run is not None:
@@ -160,7 +161,7 @@ class LeakMonitor(Callback):
         self._finish()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        run, self._run, self._see_loss = self._run, None, None
+        run, self._run = self._run, None
         if run is not None:
             run.fail(exception)
         elif self._options.on_leak == "raise" and "LeakError" in str(exception) and (report := self._handoff.take()):
@@ -174,13 +175,9 @@ class LeakMonitor(Callback):
         self._is_rank = lightning_private.spawns_its_ranks(trainer)
         self._report = Report()
         self._run = Run(self._options, trainer, phase, partial(self._keep, trainer.local_rank))
-        self._see_loss = self._run.see_loss
-        if not trainer.lightning_module.automatic_optimization:
-            # A compiled training_step reaches this through manual_backward.
-            self._see_loss = torch.compiler.disable(self._see_loss)
 
     def _finish(self) -> None:
-        run, self._run, self._see_loss = self._run, None, None
+        run, self._run = self._run, None
         if run is not None:
             run.finish()
 

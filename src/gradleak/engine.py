@@ -35,6 +35,7 @@ from gradleak.report.history import History
 
 _MOST_FUNCTIONS_CHARTED = 32
 _MOST_SKIPPED = 4
+_EVIDENCE_STEPS = 6
 # After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
 _PRESSURE_BACK_OFF = 1.25
 
@@ -112,7 +113,8 @@ class Engine:
             self._refresh(progress)
             if self._answer(pressure, step, progress.steps_left):
                 return sample
-        if step >= self._schedule.due:
+        # A census allocates enough to set off the collector, which would erase the cycles of the first steps.
+        if step >= self._schedule.due and not (step <= _EVIDENCE_STEPS and self._cycles.is_gathering_evidence()):
             if self._can_skip_census():
                 self._skipped += 1
                 self._schedule.census_taken(step, has_leads=False)

@@ -77,7 +77,7 @@ def inspect_graph(tensor: Tensor) -> GraphSummary:
 
 
 def _drawing(drawn: list[Node], everything: list[Node], held: dict[int, int]) -> Drawing:
-    leaf_type = torch_private.leaf_node_type()
+    leaf_type: Node = torch_private.leaf_node_type()
     index = {id(node): number for number, node in enumerate(drawn)}
     labels = [type(one).__name__ + (f"\nholds {units.size(held[id(one)])}" if held[id(one)] else "") for one in drawn]
     edges = []

@@ -57,7 +57,7 @@ class CustomStd(torch.autograd.Function):
         floored = std.masked_fill(constant, 1).clamp(min=ctx.eps)
         standardised = (values - values.mean(ctx.axes, keepdim=True)) / floored
         result = standardised.masked_fill(constant, 0) * grad.reshape(shape) / divisor
-        return (result.to(input.dtype),) + (None,) * (ctx.arguments - 1)
+        return (result.to(input.dtype), *[None] * (ctx.arguments - 1))
 
 
 def custom_std(
@@ -74,4 +74,4 @@ def custom_std(
 
 def _axes(input: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     axes = () if dim is None else tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
-    return axes or tuple(range(input.dim()))  # type: ignore[return-value]
+    return axes or tuple(range(input.dim()))

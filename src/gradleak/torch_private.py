@@ -99,7 +99,7 @@ def is_wrapper(kind: type) -> bool:
 
 def next_sequence_number() -> int:
     """The number that this thread's next node will get."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
@@ -111,7 +111,7 @@ def leaf_node_type() -> type:
 
 def context_classes() -> list[type]:
     """The `ctx` class of every custom Function."""
-    return BackwardCFunction.__subclasses__()  # type: ignore[return-value]
+    return BackwardCFunction.__subclasses__()
 
 
 def is_context(node: Node) -> bool:
@@ -234,7 +234,7 @@ def context_references(context_classes: Iterable[weakref.ref[type]]) -> list[int
 
 def idle_context_references() -> int:
     """What `context_references` gives for a class with no instance."""
-    return context_references([weakref.ref(_Probe._backward_cls)])[0]  # type: ignore[attr-defined]
+    return context_references([weakref.ref(_Probe._backward_cls)])[0]
 
 
 def check_function_counts() -> None:

@@ -129,8 +129,12 @@ class Watcher:
     def _all_roots(self) -> Roots:
         frames = list(calling_frames())
         variables = {name: value for frame in reversed(frames) for name, value in locals_of(frame).items()}
+        files = tuple(frame.f_code.co_filename for frame in frames)
         return Roots(
-            self._roots, variables=variables, modules=(str(frames[0].f_globals.get("__name__")),) if frames else ()
+            self._roots,
+            variables=variables,
+            files=files,
+            modules=(str(frames[0].f_globals.get("__name__")),) if frames else (),
         )
 
     def _step(self, engine: Engine, loss: Tensor | None) -> None:

@@ -32,7 +32,7 @@ class Ranks:
         return values
 
     def from_first(self, value: _T) -> _T:
-        return value if self.count == 1 else self._strategy.broadcast(value)  # type: ignore[no-any-return]
+        return value if self.count == 1 else self._strategy.broadcast(value)
 
     def wait(self) -> None:
         if self.count > 1:

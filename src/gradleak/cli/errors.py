@@ -4,5 +4,5 @@ BAD_INPUT = 2
 HALTED = 3
 
 
-class BadInput(Exception):  # noqa: N818
+class BadInput(Exception):
     """Ends the command with a short message and no traceback."""

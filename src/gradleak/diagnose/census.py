@@ -11,6 +11,7 @@ from typing import Any
 from gradleak import torch_private
 from gradleak.diagnose import objects
 from gradleak.diagnose.objects import SCALARS, Category, Edge, Link, Shape
+from gradleak.diagnose.source import files_of
 from gradleak.diagnose.tally import Holding, Scales
 from gradleak.diagnose.user_code import UserCode
 
@@ -32,6 +33,8 @@ class Roots:
     """Searched last, so that anything which has a name of the user's is found under that."""
     variables: Mapping[str, object] = field(default_factory=dict)
     """Locals of the calling code, searched with its globals."""
+    files: tuple[str, ...] = ()
+    """The source of that code."""
     library: Mapping[str, object] = field(default_factory=dict)
     """Globals of libraries that were seen to grow. Each is one holder."""
     modules: tuple[str, ...] = ()
@@ -64,7 +67,7 @@ class Census:
     def __init__(self, roots: Roots, user_code: UserCode, every_graph: bool = False) -> None:
         self.places: dict[str, Place] = {}
         """Parents come before their children."""
-        self.files: dict[str, None] = {}
+        self.files = dict.fromkeys(roots.files)
         """The user's source files that were met on the way."""
         self.scales = Scales(every_graph)
         self._user_code = user_code
@@ -144,6 +147,7 @@ class Census:
             self._owned[id(kind)] = self._user_code.owns_class(kind)
             if self._owned[id(kind)]:
                 self._classes.append(kind)
+                self.files.update(dict.fromkeys(files_of(kind)))
                 for base in objects.lineage(kind)[1:]:
                     self.is_owned(base)
         return self._owned[id(kind)]
@@ -216,4 +220,4 @@ class Census:
 
 
 def _is_private(edge: Edge) -> bool:
-    return edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_"  # type: ignore[no-any-return]
+    return edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_"

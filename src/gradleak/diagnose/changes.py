@@ -50,7 +50,7 @@ class Record(NamedTuple):
 
 def records_of(census: Census) -> dict[str, Record]:
     return {
-        path: Record(place.tally, place.parent and place.parent.path, place.is_item, place.items)
+        path: Record(place.tally, place.parent.path if place.parent else None, place.is_item, place.items)
         for path, place in census.places.items()
     }
 

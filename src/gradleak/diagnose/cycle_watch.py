@@ -37,7 +37,7 @@ class _Function:
     attributes: frozenset[str] = frozenset()
     """Those that are known to close the cycle."""
     unfindable: int = 0
-    """References to the class that are not instances."""
+    """References to the class that are not instances in a graph of this run."""
     known: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
     waiting: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
     """Cycles that have not been broken yet, as a backward might still need them."""
@@ -70,10 +70,17 @@ class CycleWatch:
                 due.append(name)
         return due
 
+    def is_gathering_evidence(self) -> bool:
+        return any(one.count and not one.is_settled for one in self._functions.values())
+
     def attend(self, name: str, step: int) -> None:
         function = self._functions[name]
         missing = function.count - len(function.known)
-        fresh = new_instances(name, missing - function.unfindable, function.known)
+
+        def is_new(ctx: Node) -> bool:
+            return ctx not in function.known and birth_step(ctx, self._timeline) > 0
+
+        fresh = new_instances(name, missing - function.unfindable, is_new)
         function.unfindable = max(0, missing - len(fresh))
         function.known.update(fresh)
         contexts = [*fresh, *function.waiting] if function.is_repaired else list(function.known)

@@ -54,7 +54,11 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
     if cost is not None:
         kind, summary = "retained_graph", f"{holder.culprit} keeps the graphs of finished steps{when}"
         notes, fix = [describe_cost(cost, own_bytes)], _graph_fix(holder, cost)
-        chain = (holder.culprit, "grad_fn", "every earlier step" if holder.is_chain else "each step's graph")
+        chain: tuple[str, ...] = (
+            holder.culprit,
+            "grad_fn",
+            "every earlier step" if holder.is_chain else "each step's graph",
+        )
     else:
         in_tensors = rate.tensors > 0 or rate.cpu_bytes + rate.gpu_bytes > 0
         kind, summary = "tensor_growth" if in_tensors else "host_growth", f"{holder.culprit} keeps growing{when}"
@@ -68,8 +72,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         culprit=holder.culprit,
         summary=summary,
         chain=chain,
-        location=site and site.location,
-        source=site and site.text,
+        location=site.location if site else None,
+        source=site.text if site else None,
         device=device,
         phase=holder.phase,
         bytes_per_step=(gpu_bytes if device != "cpu" else own_bytes + (cost.host_bytes if cost else 0)),
@@ -109,7 +113,7 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
         owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
         site = made or source.storing_site(nearby, name, hint, owners if is_attribute else ())
         if site and (made or source.stores_in_loop(site, name)):
-            return site, name, nearby
+            return site, name, [other for other in nearby if one.parent or other.file == site.file]
         if site and not fallback[0]:
             fallback = site, name, nearby
     return fallback
@@ -122,8 +126,9 @@ def _sites_about(place: Place, census: Census) -> list[Site]:
     files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
     owners = {objects.name_of(base) for base in bases}
     found = source.sites([*files, *census.files], str(place.name))
+    is_known = bool(files) or place.parent is None
     # `self.name` in some other class is some other thing.
-    return [site for site in found if not (files and site.owner not in owners and f"self.{place.name}" in site.text)]
+    return [site for site in found if not (is_known and site.owner not in owners and f"self.{place.name}" in site.text)]
 
 
 def _hook_site(place: Place, census: Census) -> Site | None:

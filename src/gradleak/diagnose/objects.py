@@ -195,7 +195,7 @@ def is_namespace(obj: object) -> bool:
 def _array_edges(array: Any) -> Iterator[Edge]:
     field = vars(np.ndarray)
     yield Link.HIDDEN, None, field["base"].__get__(array)
-    if field["dtype"].__get__(array) == object:
+    if field["dtype"].__get__(array).kind == "O":
         yield Link.HIDDEN, None, list(islice(field["flat"].__get__(array), _MOST_ATTRIBUTES))
 
 
@@ -281,7 +281,7 @@ def own_bytes(obj: Any, shape: Shape) -> int:
 def capacity(obj: Any) -> int | None:
     """How many items `obj` can ever hold, where its type enforces a bound."""
     if issubclass(type(obj), deque):
-        return deque.maxlen.__get__(obj)  # type: ignore[attr-defined,no-any-return]
+        return deque.maxlen.__get__(obj)  # type: ignore[no-any-return]
     return obj.cache_info().maxsize if is_lru_cache(obj) else None
 
 

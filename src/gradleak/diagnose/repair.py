@@ -21,7 +21,7 @@ from gradleak.diagnose.reach import Hop, Route, context_attributes, tensors_in
 _MOST_ROUTES = 64
 
 
-class Unsafe(Exception):  # noqa: N818
+class Unsafe(Exception):
     """The cycle cannot be broken without a risk to the run. The message says why."""
 
 

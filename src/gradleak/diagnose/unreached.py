@@ -58,8 +58,7 @@ class Unreached:
         self.is_busy = (
             follows_library
             or len(self._searched_at) < 2
-            or self.orphans.scans == 1
-            and "tensors" in rising
+            or (self.orphans.scans == 1 and "tensors" in rising)
             or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
         )
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0

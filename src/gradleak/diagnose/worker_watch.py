@@ -16,6 +16,8 @@ from gradleak.report.finding import Finding
 
 # Bytes per step. A worker's own collector copies a few pages now and then.
 _LEAST_RATE = 24 * 1024
+# A worker also copies pages as it allocates from the heap that it inherited.
+_LEAST_WITH_A_GUESS, _LEAST_UNNAMED = 16 * 1024**2, 64 * 1024**2
 _READERS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
@@ -59,7 +61,7 @@ class WorkerWatch:
         self._last, self._read_at = now, interval.end
 
 
-def _describe(census: Census, streak: Streak) -> Case:
+def _describe(census: Census, streak: Streak) -> Case | None:
     in_data = [place for place in census.places.values() if place.name and _data_set_of(place) is not None]
     largest = max((place for place in in_data if place.items), key=lambda one: one.tally.python_bytes, default=None)
     cost = f"The workers' private memory grows by {units.size(streak.rate)} a step. The main process does not show it."
@@ -75,6 +77,8 @@ def _describe(census: Census, streak: Streak) -> Case:
         fix = "keep the records in one NumPy array, tensor or Arrow table, and not in a list of Python objects."
     else:
         site, name = _filled_by_reading(census)
+        if streak.gained < (_LEAST_WITH_A_GUESS if name else _LEAST_UNNAMED):
+            return None
         culprit, summary = name or "loader workers", f"{name or 'Memory'} grows inside the loader workers"
         why = "The census cannot look into a worker: run with num_workers=0 to have the holder measured."
         fix = "bound or remove what the data set or collate_fn keeps from one item to the next."
@@ -83,8 +87,8 @@ def _describe(census: Census, streak: Streak) -> Case:
             kind="host_growth",
             culprit=culprit,
             summary=summary,
-            location=site and site.location,
-            source=site and site.text,
+            location=site.location if site else None,
+            source=site.text if site else None,
             bytes_per_step=streak.rate,
             notes=(cost, why),
             fix=fix,

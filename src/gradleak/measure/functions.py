@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Container
+from typing import Callable
 
 from gradleak import torch_private
 from gradleak.measure.tensors import of_types
 from gradleak.torch_private import Node
 
-# Torch defines some 200 Functions of its own. Reading them all costs 80 microseconds once a step has emptied the caches.
+# Torch defines some 200 Functions of its own. Reading them all costs 80 microseconds after a training step.
 _READS_PER_SWEEP = 128
 _EARLY_SWEEPS = 3
 
@@ -24,6 +24,7 @@ class LiveFunctions:
         self._reads = self._class_list = 0
         # Each class that is read on every step, and its references that are not this run's instances.
         self._watched: dict[weakref.ref[type], int] = {}
+        self._counts: list[int] | None = None
         self._live: dict[str, int] = {}
         self._sweep(is_start=True)
 
@@ -55,7 +56,7 @@ class LiveFunctions:
             for ref, references in zip(refs, torch_private.context_references(refs))
             if references > self._idle or ref in self._watched or (has_new_classes and not _is_torchs_own(ref))
         }
-        self._counts: list[int] | None = None
+        self._counts = None
         self._class_list = torch_private.context_class_list_version()
 
 
@@ -72,12 +73,12 @@ def name_of(context_class: type) -> str:
     return torch_private.function_of(context_class).__name__
 
 
-def new_instances(name: str, expected: int, known: Container[Node]) -> list[Node]:
+def new_instances(name: str, expected: int, is_new: Callable[[Node], bool]) -> list[Node]:
     """The `ctx` objects of the Functions called `name`. The whole heap is searched only if the young fall short."""
     wanted = {id(kind) for kind in torch_private.context_classes() if name_of(kind) == name}
     found: dict[int, Node] = {}
     for generation in (0, 1, None):
-        if len(found) >= expected:
+        if generation != 0 and len(found) >= expected:
             break
-        found.update((id(ctx), ctx) for ctx in of_types(gc.get_objects(generation), wanted) if ctx not in known)
+        found.update((id(ctx), ctx) for ctx in of_types(gc.get_objects(generation), wanted) if is_new(ctx))
     return list(found.values())

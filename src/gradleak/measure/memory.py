@@ -21,15 +21,20 @@ class _Excursion:
     """How far a step climbs above the level at its end, learnt from a peak counter that is never reset."""
 
     def __init__(self) -> None:
-        self.bytes = 0.0
+        self.bytes = self._highest = 0.0
         self._peak: float | None = None
 
-    def see(self, level: float, peak: float) -> None:
+    def see(self, level: float, peak: float | None) -> None:
+        if level > self._highest:
+            self._highest = level
+        if peak is None:
+            return
+        # Measured from the highest level since the last look: what a holder has just released is no excursion.
         if self._peak is not None and peak != self._peak:
-            self.bytes = peak - level
+            self.bytes = peak - self._highest
         # A level that has climbed since leaves less under the same peak.
         self.bytes = max(0.0, min(self.bytes, peak - level))
-        self._peak = peak
+        self._peak, self._highest = peak, level
 
 
 class Memory:
@@ -97,8 +102,8 @@ class Memory:
     def _read_resident(self) -> None:
         rss, self._sample["anonymous"] = self._resident.read()
         self._sample["host_rss"] = rss
-        if self._samples % _SAMPLES_PER_PEAK == _START_UP_SAMPLES:
-            self._host_excursion.see(rss, host.peak_rss())
+        is_due = self._samples % _SAMPLES_PER_PEAK == _START_UP_SAMPLES
+        self._host_excursion.see(rss, host.peak_rss() if is_due else None)
 
     def _read_allocator(self) -> None:
         assert self._allocator is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -17,7 +18,13 @@ from gradleak.report.report import Report
 from gradleak.report.text import printable
 
 _ALERT = "#c62828"
-_STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9, "axes.spines.top": False}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def charts(report: Report) -> Iterator[tuple[str, str]]:
@@ -31,7 +38,7 @@ def charts(report: Report) -> Iterator[tuple[str, str]]:
     }
     for (title, unit), members in groups.items():
         if members:
-            with matplotlib.rc_context({**_STYLE, "axes.spines.right": False, "svg.hashsalt": title}):  # type: ignore[arg-type]
+            with matplotlib.rc_context({**_STYLE, "svg.hashsalt": title}):
                 yield title, _chart(report, title, unit, members)
 
 
@@ -53,6 +60,7 @@ def _chart(report: Report, title: str, unit: str, names: list[str]) -> str:
             _forecast(axes, worst, series[name])  # type: ignore[arg-type]
     axes.set(xlabel="batches finished", ylabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=unit != "MiB"))
     axes.grid(alpha=0.25)
     figure.legend(loc="outside upper left", ncols=2, frameon=False, fontsize=8)
     text = io.StringIO()

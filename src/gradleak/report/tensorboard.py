@@ -17,11 +17,15 @@ def _chart(*names: str) -> list[Any]:
     return ["Multiline", [f"^{re.escape(tags.PREFIX)}{name}$" for name in names]]
 
 
-_HOST = {"Host memory (MiB)": _chart("host_rss_mib", "host_heap_mib")}
-_GPU = {"GPU memory (MiB)": _chart("gpu_.*_mib")}
+_GPU = {
+    "GPU tensors (MiB)": _chart("gpu_allocated_mib", "gpu_peak_mib"),
+    "GPU taken (MiB)": _chart("gpu_reserved_mib", "gpu_nvml_mib"),
+}
+_HOST = {"Host heap (MiB)": _chart("host_heap_mib"), "Host resident (MiB)": _chart("host_rss_mib")}
 _GRAPH = {
-    "Graph (nodes)": _chart(*tags.GRAPH),
+    "Left from finished batches (nodes)": _chart("stale_nodes"),
     "Live Functions (instances)": _chart(f"{tags.FUNCTIONS}.*"),
+    "Graph of one batch (nodes)": _chart("graph_nodes", "nodes_created"),
 }
 
 
@@ -37,7 +41,7 @@ class Board:
         if not self._described:
             # TensorBoard shows a run's first layout. Writing ours this late leaves that place to the user's own.
             gpu = _GPU if "gpu_allocated_mib" in row else {}
-            self._writer.add_custom_scalars({"gradleak": {**gpu, **_HOST, **_GRAPH}})
+            self._writer.add_custom_scalars({"Memory": {**gpu, **_HOST}, "Graph and Functions": _GRAPH})
         if self._takes_summaries:
             # One event for the row costs half as much as one for each value.
             summary = Summary()
