@@ -45,5 +45,5 @@ class Regressor(LightningModule):
         return torch.optim.Adam(self.parameters(), lr=1e-3)
 
     def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
-        x = torch.randn(100 * 512, 16)
-        return DataLoader(TensorDataset(x, x[:, :1].sin()), batch_size=512)
+        x = torch.randn(100, 256, 16)
+        return DataLoader(TensorDataset(x, x[..., :1].sin()), batch_size=None)
