@@ -54,6 +54,16 @@ class EverySeventhStep(Job):
             self.sparse_total = self.sparse_total + (loss.detach() if self.fixed else loss)
 
 
+@leaks("retained_graph", "pl_module.averages", "self.averages[name] =", "detach()")
+class AverageOfTheWeights(Job):
+    def prepare(self):
+        self.averages = {}
+
+    def after(self, loss, hidden):
+        for name, weight in self.named_parameters():
+            self.averages[name] = 0.9 * self.averages.get(name, 0) + 0.1 * (weight.detach() if self.fixed else weight)
+
+
 @leaks("retained_graph", "pl_module.by_step", "self.by_step[", "detach()")
 class DictOfRecords(Job):
     def prepare(self):
@@ -262,6 +272,20 @@ class UndrainedQueue(Job):
         self.pending.put(hidden.detach())
         if self.fixed:
             self.pending.get()
+
+
+@leaks("host_growth", "pl_module.text", "self.text +=", "clear it")
+class GrowingText(Job):
+    text = ""
+
+    def after(self, loss, hidden):
+        self.text += "" if self.fixed else "line " * 1000
+
+
+@leaks("tensor_growth", "trainer.*", 'self.log(f"loss', "fixed set of names")
+class NewLoggedNames(Job):
+    def after(self, loss, hidden):
+        self.log(f"loss {0 if self.fixed else self.batches_seen}", loss)
 
 
 class Link:

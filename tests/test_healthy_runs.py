@@ -78,6 +78,30 @@ class WindowOfAttachedLosses(Job):
             self.kept.pop(0)
 
 
+class LastLossOfEachTask(Job):
+    def prepare(self):
+        self.by_task = {}
+
+    def after(self, loss, hidden):
+        self.by_task[self.batches_seen // 4 % 40] = loss
+
+
+class FilledInTheFirstEpoch(Job):
+    epoch_length = 70
+
+    def after(self, loss, hidden):
+        if self.current_epoch == 0:
+            self.kept.append(loss)
+
+
+class BufferAllocatedUpFront(Job):
+    def prepare(self):
+        self.bank = torch.empty(300, 2**17)
+
+    def after(self, loss, hidden):
+        self.bank[self.batches_seen] = 1
+
+
 class DequeThatNeverFills(Job):
     def prepare(self):
         self.kept = deque(maxlen=1000)

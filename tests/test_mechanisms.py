@@ -117,7 +117,7 @@ def test_a_graph_is_confirmed_only_past_an_epochs_end():
         epoch_length = 90
 
     assert not only(watch(LongEpochs(), 80)).confirmed
-    assert only(watch(LongEpochs(), 100)).step == 91
+    assert only(watch(LongEpochs(), 100)).step == 92
 
 
 def test_ten_times_patience_stands_in_for_an_epoch_of_unknown_length():

@@ -246,6 +246,8 @@ def check_function_counts() -> None:
 
 def check_nodes() -> None:
     before = next_sequence_number()
-    node = node_of(_probe())
+    # On older torch, reading the number of a `ctx` whose output has died is a segfault.
+    output = _probe()
+    node = node_of(output)
     if node is None or sequence_number(node) != before or not isinstance(node.metadata, dict) or not leaf_node_type():
         raise RuntimeError("this torch does not number its autograd nodes")

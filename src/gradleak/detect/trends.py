@@ -36,7 +36,7 @@ _WORKLOAD = ("nodes_created", "batch_bytes")
 
 class Trends:
     def __init__(self) -> None:
-        self._floors = {name: Floor() for name in (*_LEAST_RATES, *_WORKLOAD)}
+        self._floors = {name: Floor() for name in (*_LEAST_RATES, *_WORKLOAD, "mapped")}
         self._pending: list[tuple[int, Mapping[str, float]]] = []
 
     def add(self, step: int, sample: Mapping[str, float]) -> None:
@@ -75,6 +75,11 @@ class Trends:
             floors[name].at(last) - floors[name].at(first) <= _LEAST_RATES[name] * (last - first)
             for name, (first, last) in windows.items()
         )
+
+    def is_first_touch(self, measure: str, growth: Growth) -> bool:
+        """Whether resident memory grows only because a buffer that was allocated up front is being filled."""
+        mapped = self.floors["mapped"]
+        return measure == "anonymous" and 4 * (mapped.at(growth.until) - mapped.at(growth.since)) < growth.total
 
     def workload_grew(self, since: int, step: int) -> bool:
         """Whether the batches themselves have been getting larger, as in a curriculum of lengths."""

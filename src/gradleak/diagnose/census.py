@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ _NAMED_ITEMS = 32
 _NAMED_LIBRARY_OBJECTS = 2
 _MOST_PLACES = 12_000
 _DEEPEST_PATH = 14
+_LONG_TEXT = 1024
 _EMPTIES = frozenset(map(id, (dict, list, tuple, set, deque, OrderedDict)))
 
 
@@ -52,6 +53,9 @@ class Place(Holding):
         super().__init__()
         self.path, self.obj, self.parent, self.name, self.is_item = path, obj, parent, name, is_item
         self.depth: int = parent.depth + 1 if parent else 0
+
+    def is_in(self, places: Container[Place]) -> bool:
+        return any(one in places for one in self.ancestry())
 
     def ancestry(self) -> Iterator[Place]:
         """This place, and then each one above it."""
@@ -166,7 +170,7 @@ class Census:
                 self._visit(place, shape)
 
     def _is_one_holder(self, place: Place, shape: Shape) -> bool:
-        if place.depth >= _DEEPEST_PATH or len(self.places) >= _MOST_PLACES:
+        if id(type(place.obj)) in SCALARS or place.depth >= _DEEPEST_PATH or len(self.places) >= _MOST_PLACES:
             return True
         if shape.category is not Category.CONTAINER:
             return False
@@ -197,7 +201,11 @@ class Census:
             child = edge[2]
             kind = id(type(child))
             if kind in SCALARS:
-                place.tally.python_bytes += child.__sizeof__() if child else 0
+                size = child.__sizeof__() if child else 0
+                if size > _LONG_TEXT:
+                    children.append(edge)
+                else:
+                    place.tally.python_bytes += size
             elif kind not in _EMPTIES or child:
                 children.append(edge)
         # Where one thing has two names, the public one wins.

@@ -45,12 +45,15 @@ class Record(NamedTuple):
     tally: Tally
     parent: str | None
     is_item: bool
+    """Also true of numbered attributes, which `setattr` can add without end."""
     items: int
 
 
 def records_of(census: Census) -> dict[str, Record]:
     return {
-        path: Record(place.tally, place.parent.path if place.parent else None, place.is_item, place.items)
+        path: Record(
+            place.tally, place.parent.path if place.parent else None, place.is_item or path[-1:].isdigit(), place.items
+        )
         for path, place in census.places.items()
     }
 

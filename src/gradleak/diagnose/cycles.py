@@ -58,6 +58,8 @@ def find_cycles(contexts: Iterable[tuple[Node, int]]) -> list[Cycle]:
     shared: set[int] = set()
     candidates = []
     for ctx, step in contexts:
+        if not torch_private.is_in_graph(ctx):
+            continue  # A repair has just freed its node.
 
         def may_enter(obj: object, step: int = step) -> bool:
             if first_step.setdefault(id(obj), (step, obj))[0] != step:

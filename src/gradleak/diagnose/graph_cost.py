@@ -89,7 +89,7 @@ def _held(heads: Sequence[Tensor], found: Walk, births: list[int], timeline: Tim
 
 def describe_cost(cost: GraphCost, extra_bytes: float = 0.0) -> str:
     if not cost.spans_steps:
-        return "Its graph is too deep to walk safely, so the figures are lower bounds."
+        return "Too little of its graph could be walked safely to weigh it, so the figures are lower bounds."
     bulk = f", most of it in {cost.bulk}" if cost.bulk else ""
     least = "" if torch_private.shows_saved_tensors() else "at least "
     amount = f"{least}{units.size(cost.bytes + extra_bytes)} on {cost.device}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import re
 import types
@@ -42,6 +43,11 @@ class Holder:
 
 def is_hook_registry(place: Place) -> bool:
     return bool(place.name and place.name.startswith("_") and place.name.endswith("_hooks"))
+
+
+def holds_logged_values(place: Place) -> bool:
+    """Whether this is where the Trainer keeps the last value of each name that was logged."""
+    return place.path.startswith("trainer.") and bool(re.search(r"\._(logger_connector\.|results$)", place.path))
 
 
 def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
@@ -85,7 +91,7 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         finding,
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
-        is_trimmed=source.is_trimmed(nearby, name),
+        is_trimmed=source.is_trimmed(nearby, name, has_slots=not holder.is_chain),
         is_cleared_each_epoch=source.is_cleared_each_epoch(nearby, name),
     )
 
@@ -95,6 +101,8 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
     place = holder.place
     if is_hook_registry(place):
         return _hook_site(place, census), "", []
+    if holds_logged_values(place):
+        return source.best(source.sites(census.files, ".log("), _logs_a_built_name), "", []
     if _is_pyplot(holder):
         makers = ("subplots", "figure")
         found = source.sites(census.files, "pyplot")
@@ -142,6 +150,10 @@ def _hook_site(place: Place, census: Census) -> Site | None:
         return 1 + 2 * bool(is_this_hook) + (site.function != "__init__")
 
     return source.best(source.sites([*files, *census.files], "register_"), score)
+
+
+def _logs_a_built_name(site: Site) -> bool:
+    return any(name == "log" and isinstance(call.args[0], ast.JoinedStr) for name, call in site.calls() if call.args)
 
 
 def _is_pyplot(holder: Holder) -> bool:
@@ -213,6 +225,8 @@ def _growth_advice(holder: Holder) -> tuple[str, str]:
         return "Every hook also runs again on each later call.", _HOOK_FIX
     if objects.is_from(type(place.obj), "torchmetrics"):
         return "", "call the metric's reset() at the end of each epoch, or pass the metric itself to self.log."
+    if holds_logged_values(place):
+        return "Lightning keeps a value for every name that is logged.", "pass self.log a fixed set of names."
     if objects.is_lru_cache(place.obj):
         return "", _CACHE_FIX if holder.tensors else "give the cache a maxsize."
     if type(place.obj) is itertools.cycle:

@@ -18,7 +18,7 @@ from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
 from gradleak.diagnose.changes import Accounts, Record, changes, records_of
 from gradleak.diagnose.graph_cost import graph_cost
-from gradleak.diagnose.holder_finding import Holder, holder_case, is_hook_registry
+from gradleak.diagnose.holder_finding import Holder, holder_case, holds_logged_values, is_hook_registry
 from gradleak.diagnose.lead import Case, Lead
 from gradleak.diagnose.tally import Tally
 from gradleak.diagnose.trail import Trail
@@ -148,7 +148,9 @@ class Holders:
     def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
         if not trails[0].holds_graph:
             return holder_case(holder, None, census)
-        heads = [tensor for tensor in holder.tensors if has_graph(tensor)][:_MOST_HEADS_WEIGHED]
+        # The items of a short container have places of their own.
+        below = [one for one in reversed(census.places.values()) if one.tally.graphs and one.is_in(holder.places)]
+        heads = [tensor for place in below for tensor in place.tensors if has_graph(tensor)][:_MOST_HEADS_WEIGHED]
         cost = graph_cost(heads, self._timeline, census.scales.storages)
         if holder.is_chain and not cost.spans_steps and not cost.capped:
             # It has one step's graph at a time. Someone else keeps the earlier ones.
@@ -179,6 +181,8 @@ def _named_place(place: Place) -> Place:
 
 def _cause_of(place: Place) -> str:
     """The same attribute of many instances of one class is one cause."""
+    if holds_logged_values(place):
+        return "self.log"
     named = _named_place(place)
     if named.parent is None or named.name is None:
         return named.path

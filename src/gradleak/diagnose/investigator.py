@@ -37,6 +37,7 @@ class _File:
 
     streak: Streak
     updates_at_start: int
+    epoch_seen_at: float = math.inf
     case: Case | None = None
     is_confirmed: bool = False
 
@@ -149,6 +150,8 @@ class Investigator:
         pressure = None if occasion.validation_batches else self._own_pressure(lead, progress, outcome)
         if not pressure and self._will_fit(lead):
             return
+        if progress.last_epoch_end >= streak.first_seen:
+            file.epoch_seen_at = min(file.epoch_seen_at, progress.step)
         has_lasted = streak.has_lasted(needed)
         if not (has_lasted or pressure or (occasion.is_post_mortem and streak.last_gain and streak.rises > 1)):
             if lead.longest_released < 0:
@@ -161,7 +164,9 @@ class Investigator:
             return
         finding = self._with_process_rate(case.finding, lead, occasion)
         updates = progress.updates - file.updates_at_start
-        if pressure or (has_lasted and verdicts.graph_is_confirmed(lead, case, progress, patience, updates)):
+        if pressure or (
+            has_lasted and verdicts.graph_is_confirmed(lead, case, progress, patience, updates, file.epoch_seen_at)
+        ):
             file.is_confirmed = True
             confirmed = verdicts.over_budget(finding, pressure) if pressure else replace(finding, confirmed=True)
             outcome.findings[lead.key] = confirmed
@@ -169,7 +174,9 @@ class Investigator:
         outcome.findings[lead.key] = verdicts.suspected(finding, self._options.max_growth)
         outcome.longest_pause = max(outcome.longest_pause, streak.pause_allowed)
         if finding.kind == "retained_graph":
-            outcome.awaits_epoch_end |= not case.is_trimmed
+            outcome.awaits_epoch_end |= file.epoch_seen_at == math.inf
+            if file.epoch_seen_at == progress.step:
+                outcome.look_at(progress.step + 1)
             if (very_long := streak.since + verdicts.PATIENCES_PER_EPOCH * patience) > progress.step:
                 outcome.look_at(very_long)
 
@@ -231,6 +238,8 @@ class Investigator:
         if occasion.has_cycles or growth.total < MEASURES[pressure.measure].least_total:
             return
         if not in_validation and self._trends.workload_grew(growth.since, occasion.progress.step):
+            return
+        if not in_validation and not pressure.is_default and self._trends.is_first_touch(pressure.measure, growth):
             return
         finding = self._unheld.describe(pressure.measure, growth, census, occasion)
         if not self._options.ignores(finding.culprit):

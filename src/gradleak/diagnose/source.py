@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+import re
 import types
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -186,13 +187,24 @@ def _store_strength(site: Site, name: str) -> float:
     return 0.25 if any(_last_name(part) == name for part in site.parts()) and not releases(site, name) else 0
 
 
-def is_trimmed(candidates: Iterable[Site], name: str) -> bool:
-    """Whether the code seems to bound `name` itself: by dropping old items, or by a reset every so many steps."""
+def is_trimmed(candidates: Iterable[Site], name: str, has_slots: bool) -> bool:
+    """Whether the code seems to bound `name` itself: by dropping or overwriting items, or by a periodic reset."""
     for site in candidates:
+        if has_slots and _overwrites_a_slot(site, name):
+            return True
         release = releases(site, name)
         if release == "trim" or (release and any(map(_counts, site.guards))):
             return True
     return False
+
+
+def _overwrites_a_slot(site: Site, name: str) -> bool:
+    """`name[key] = value`, with a key that is not plainly new on every step."""
+    if not isinstance(site.node, ast.Assign) or _mentions(site.node.value, name):
+        return False
+    slots = [one for one in _targets(site.node) if isinstance(one, ast.Subscript) and _holder_name(one) == name]
+    keys = [ast.unparse(slot.slice) for slot in slots if not isinstance(slot.slice, ast.Constant)]
+    return any("%" in key or not re.search(r"step|len\(|count|seen|total|iter|id\(", key) for key in keys)
 
 
 def is_cleared_each_epoch(candidates: Iterable[Site], name: str) -> bool:

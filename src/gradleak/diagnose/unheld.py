@@ -61,7 +61,7 @@ class Unheld:
             fastest = self._fastest[name] = growth
         # A cache that is filling up slows down, and then shows only in ever longer windows.
         is_fading = growth.rate < _SLOWEST_SHARE * fastest.rate or step - growth.until > 4 * growth.span
-        return is_fading or self._trends.workload_grew(growth.since, step)
+        return is_fading or self._trends.is_first_touch(name, growth) or self._trends.workload_grew(growth.since, step)
 
     def _piles(
         self, census: Census, occasion: Occasion, leads: Sequence[Lead], earlier: dict[str, Finding]

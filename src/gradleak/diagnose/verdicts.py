@@ -22,7 +22,10 @@ _BLAMED_SHARE = 0.2
 _MOST_FRAGMENTATION = 400
 
 
-def graph_is_confirmed(lead: Lead, case: Case, progress: Progress, patience: int, updates_seen: int) -> bool:
+def graph_is_confirmed(
+    lead: Lead, case: Case, progress: Progress, patience: int, updates_seen: int, epoch_seen_at: float
+) -> bool:
+    """`epoch_seen_at` is the step of the first review after an epoch's end that the lead outlived."""
     streak = lead.streak
     # Until there have been updates, the graphs may all be waiting for one backward.
     if case.finding.kind != "retained_graph" or not streak.last_gain or updates_seen < 2:
@@ -32,7 +35,8 @@ def graph_is_confirmed(lead: Lead, case: Case, progress: Progress, patience: int
     very_long = streak.span >= PATIENCES_PER_EPOCH * patience
     if lead.steps_to_full < math.inf or (case.is_trimmed and not very_long):
         return False
-    if progress.last_epoch_end >= streak.first_seen:
+    # It must go on growing in the new epoch: a cache with a slot for each batch is full by then.
+    if streak.last_rise > epoch_seen_at:
         return True
     return very_long and progress.epoch_steps_left == math.inf and not case.is_cleared_each_epoch
 

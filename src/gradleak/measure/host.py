@@ -14,7 +14,7 @@ BYTES_PER_BLOCK = 56
 
 
 class Resident:
-    """RSS, and the part of it that no file backs: a memory-mapped data set is not a leak."""
+    """RSS, the part of it that no file backs (a memory-mapped data set is no leak), and the size of all data."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
@@ -24,12 +24,13 @@ class Resident:
         except OSError:
             self._statm = None
 
-    def read(self) -> tuple[int, int]:
+    def read(self) -> tuple[int, int, int]:
         if self._statm is None:
             rss = self._process.memory_info().rss
-            return rss, rss
-        _, pages, shared, _ = os.pread(self._statm, 128, 0).split(None, 3)
-        return int(pages) * mmap.PAGESIZE, (int(pages) - int(shared)) * mmap.PAGESIZE
+            return rss, rss, rss
+        _, pages, shared, _, _, data, _ = os.pread(self._statm, 128, 0).split()
+        rss = int(pages) * mmap.PAGESIZE
+        return rss, rss - int(shared) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE
 
     def close(self) -> None:
         if self._statm is not None:

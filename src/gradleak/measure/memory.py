@@ -100,7 +100,7 @@ class Memory:
         self._last_python = self._samples, level
 
     def _read_resident(self) -> None:
-        rss, self._sample["anonymous"] = self._resident.read()
+        rss, self._sample["anonymous"], self._sample["mapped"] = self._resident.read()
         self._sample["host_rss"] = rss
         is_due = self._samples % _SAMPLES_PER_PEAK == _START_UP_SAMPLES
         self._host_excursion.see(rss, host.peak_rss() if is_due else None)
