@@ -61,7 +61,7 @@ class LinearLoggingEveryStep(Linear):
 
 
 class DistilGpt2(Job):
-    steps = 200
+    steps = 100
 
     def __init__(self):
         super().__init__()
@@ -77,7 +77,7 @@ class DistilGpt2(Job):
 
 
 class ResNet(Job):
-    steps = 200
+    steps = 100
 
     def __init__(self):
         super().__init__()

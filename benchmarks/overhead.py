@@ -25,7 +25,7 @@ from benchmarks.jobs import JOBS
 from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
-SCANNED_STEPS = 20
+SCANNED_STEPS = 10
 
 
 class GcScan(L.Callback):
@@ -92,6 +92,8 @@ def fit_in_process(job_name, callback_name):
 
 def spread(shares):
     percents = sorted(100 * share for share in shares)
+    if not percents:
+        return ""
     middle = f"{statistics.median(percents):.2f}%"
     return f"{middle} ({percents[0]:.2f} to {percents[-1]:.2f})" if len(percents) > 1 else middle
 
@@ -109,7 +111,7 @@ def compare(job_name, rounds, names):
             cells[3:] = (
                 f"{1e6 * statistics.median(run['hooks'] for run in results):,.0f} µs",
                 spread(run["hooks"] / (run["step"] - run["hooks"]) for run in results),
-                spread(run["step"] / plain["step"] - 1 for run, plain in zip(results, runs["none"])),
+                spread(run["step"] / plain["step"] - 1 for run, plain in zip(results, runs.get("none", ()))),
                 f"{1000 * max(run['pause'] for run in results):,.0f} ms",
                 ", ".join(sorted({culprit for run in results for culprit in run["findings"]})),
             )
@@ -133,10 +135,10 @@ def main():
     print("| Job | Callback | Step | In hooks | In hooks, of the step | End to end | Longest pause | Findings |")
     print("|---" * 8 + "|")
     for name in options.jobs or JOBS:
-        # One round of 10,000 steps takes as long as three of all the rest.
-        is_long = JOBS[name].leaks
-        callbacks = ["LeakMonitor"] if is_long else options.callbacks
-        compare(name, 1 if is_long else options.rounds, ["none", *callbacks])
+        if JOBS[name].leaks:
+            compare(name, 1, ["LeakMonitor"])  # 10,000 steps are too long to repeat.
+        else:
+            compare(name, options.rounds, ["none", *options.callbacks])
 
 
 if __name__ == "__main__":

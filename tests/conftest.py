@@ -18,7 +18,12 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
     monkeypatch.chdir(tmp_path)
+    # A collection in the first steps would put a cycle's confirmation off by a step or two.
+    thresholds = gc.get_threshold()
+    gc.collect(1)
+    gc.set_threshold(10_000)
     yield
+    gc.set_threshold(*thresholds)
     assert gc.isenabled()
 
 

@@ -79,6 +79,7 @@ def test_vmap_and_grad():
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch cannot compile a Function with setup_context")
 @pytest.mark.parametrize("function", [lambda x: custom_std(x, (0, -1), keepdim=True), lambda x: CustomStd.apply(x, 1)])
 def test_compiles_as_one_graph(function):
     x = sample(3, 4, 5)

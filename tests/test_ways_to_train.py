@@ -115,6 +115,9 @@ def test_a_census_changes_no_weight(job):
 def test_compile_gets_no_extra_graph_break_or_recompile(job):
     from torch._dynamo.utils import counters
 
+    if job is TwoOptimizers and torch.__version__ < "2.4":
+        pytest.skip("this torch cannot compile manual optimization at all")
+
     def compile_and_fit(*callbacks):
         torch._dynamo.reset()
         counters.clear()

@@ -40,8 +40,8 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 
 def has_native_owner(tensor: Tensor) -> bool:
-    """Whether C++ holds the tensor too, as a graph that has saved it does."""
-    return bool(_TensorBase._use_count(tensor) > 1)
+    """Whether C++ holds the tensor too, as a graph that has saved it does. Older torch cannot tell."""
+    return hasattr(_TensorBase, "_use_count") and _TensorBase._use_count(tensor) > 1
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Any] | None:

@@ -259,7 +259,9 @@ def _setup_context_result(pile: Pile, scene: Scene) -> Case | None:
         is_ours = objects.module_of(function).startswith(("torch.", "gradleak."))
         if method and not is_ours and (site := source.best(source.sites_in(method), _returns_a_value)):
             returning[function.__name__] = site
-    in_use = [name for name in returning if name in scene.functions_seen] or list(returning)
+    in_use = [name for name in returning if name in scene.functions_seen]
+    if not in_use and torch_private.shows_saved_tensors():
+        in_use = list(returning)  # It may be used off the loss, where no walk sees it.
     if len(in_use) != 1 or not _only_native_code_holds(pile):
         return None
     return Case(

@@ -78,11 +78,12 @@ def module_of(kind: type) -> str:
 
 
 def lineage(kind: type) -> tuple[type, ...]:
-    return _type_field["__mro__"].__get__(kind)  # type: ignore[no-any-return]
+    # A C type that nothing has used yet has neither this nor a dict.
+    return _type_field["__mro__"].__get__(kind) or ()
 
 
 def members(kind: type) -> dict[str, Any]:
-    return _type_field["__dict__"].__get__(kind).copy()  # type: ignore[no-any-return]
+    return (_type_field["__dict__"].__get__(kind) or {}).copy()
 
 
 def is_from(kind: type, package: str) -> bool:
