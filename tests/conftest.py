@@ -11,17 +11,18 @@ for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "ligh
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path):
+def _isolated(monkeypatch, tmp_path, request):
     """Faults in the monitor are fatal, so that none hides behind a warning."""
     monkeypatch.setenv("GRADLEAK_STRICT", "1")
     monkeypatch.delenv("GRADLEAK", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
     monkeypatch.chdir(tmp_path)
-    # A collection in the first steps would put a cycle's confirmation off by a step or two.
     thresholds = gc.get_threshold()
-    gc.collect(1)
-    gc.set_threshold(10_000)
+    if request.module.__name__ not in ("test_mechanisms", "test_healthy_runs"):
+        # A collection in the first steps would put a cycle's confirmation off by a step or two.
+        gc.collect(1)
+        gc.set_threshold(10_000)
     yield
     gc.set_threshold(*thresholds)
     assert gc.isenabled()

@@ -100,6 +100,17 @@ def test_the_default_budget_lets_a_bounded_or_cleared_holder_fill(room_for):
         assert not watch(room_for(job(), 40), 108, on_leak="raise").findings
 
 
+def test_an_ignored_holder_that_has_filled_up_is_not_put_down_to_a_small_native_leak():
+    libc = ctypes.CDLL(None)
+
+    class Fills(Job):
+        def after(self, loss, hidden):
+            self.kept += [torch.ones(MIB)] * (len(self.kept) < 30)
+            libc.malloc(MIB // 4)
+
+    assert not watch(Fills(), 120, max_growth="60MB", ignore="pl_module.kept", on_leak="raise").halted
+
+
 def test_a_long_validation_is_halted_on_the_way():
     class Collects(Validated):
         def validation_step(self, batch, batch_idx):

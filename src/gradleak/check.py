@@ -91,6 +91,8 @@ def _diagnose(trial: Callable[[], object], fn: object) -> list[Finding]:
     roots = Roots({} if isinstance(fn, type) else {"fn": fn}, modules=(str(getattr(fn, "__module__", "")),))
     engine = Engine(Options(patience=_PATIENCE), torch.device("cpu"), lambda: roots, Faults())
     engine.is_exhaustive = True
+    if isinstance(fn, type) and engine.sampler.graph is not None:
+        engine.sampler.graph.functions_seen.add(fn.__name__)
     try:
         for call in range(_DIAGNOSED_CALLS):
             trial()

@@ -222,7 +222,9 @@ class Investigator:
         suspects = [(verdicts.weighed(lead, case), case) for lead, case in zip(growing, map(self._case, growing))]
         known = [lead for lead, _ in suspects]
         if not verdicts.explains(known, pressure.measure, growth):
-            self._blame_no_one(pressure, census, occasion, outcome)
+            # A holder that has since filled up is no lead any more, but its part of the growth is still its own.
+            if occasion.validation_batches or not self._holders.accounts.cover(growth, about.on_gpu):
+                self._blame_no_one(pressure, census, occasion, outcome)
             return
         if growth.total < about.least_total and 4 * sum(lead.rate_on(about.on_gpu) for lead in known) < growth.rate:
             return  # Little of it is the holders', and the rest could be an allocator warming up.
