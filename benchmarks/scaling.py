@@ -68,10 +68,38 @@ def wide_graph(nodes):
     print(f"| {int(nodes):,} | {1e6 * statistics.median(costs) / int(nodes):.2f} µs |")
 
 
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.gate = x.tanh()
+        return ctx.gate
+
+
+def longest_pause(kind):
+    """Prints the longest step of the costliest diagnoses, beside 5 million objects."""
+    weight, records, costs = torch.ones(1000, requires_grad=True), [[] for _ in range(5_000_000)], []
+
+    def step():
+        hidden = weight * 2
+        if kind == "cycle off the loss":
+            Gate.apply(hidden)
+        else:
+            hidden.grad_fn.register_prehook(lambda _: hidden)
+
+    with Watcher(roots={"records": records}) as watcher:
+        for _ in range(300):
+            step()
+            start = time.perf_counter()
+            watcher.step()
+            costs.append(time.perf_counter() - start)
+    print(f"| {kind} | {max(costs):.2f} s | {', '.join(finding.culprit for finding in watcher.report.findings)} |")
+
+
 TABLES = [
     (long_run, ("healthy", "chained", "kept"), ("Graph", "Step 1,000", "Step 100,000", "Ratio", "Findings")),
     (wide_graph, ("10000", "100000"), ("Nodes in one step", "Per node")),
     (own_memory, ("healthy", "kept"), ("Graph", "Monitor's own memory")),
+    (longest_pause, ("cycle off the loss", "hook on a node"), ("Leak", "Longest pause", "Findings")),
 ]
 
 if __name__ == "__main__":

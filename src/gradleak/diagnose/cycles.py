@@ -14,7 +14,7 @@ from gradleak.detect.timeline import Timeline
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.reach import Route, context_attributes, held_by_node, tensors_in
-from gradleak.measure.tensors import all_tensors, of_types
+from gradleak.measure.tensors import of_types, tensor_type_ids
 from gradleak.measure.walk import WEIGHING_CAP, walk
 from gradleak.torch_private import Node
 
@@ -136,12 +136,14 @@ def beyond_every_tensor(cycles: list[Cycle]) -> list[Cycle]:
     if not waiting:
         return done
     shapes, oldest = Shapes(), min(torch_private.sequence_number(cycle.ctx) for cycle in waiting)
-    contexts = of_types(gc.get_objects(), set(map(id, torch_private.context_classes())))
+    found = of_types(gc.get_objects(), {*map(id, torch_private.context_classes()), *tensor_type_ids()})
+    contexts = list(filter(torch_private.is_context, found))
+    tensors = [one for one in found if not torch_private.is_context(one)]
     owned = [tensor for ctx in contexts for tensor, _ in held_by_node(ctx, shapes) if torch_private.has_graph(tensor)]
     for node in walk(owned, cap=WEIGHING_CAP, oldest=oldest).nodes:
         owned += [tensor for tensor, _ in held_by_node(node, shapes)]
     inside = {id(one) for tensor in owned for one in (tensor, torch_private.base_of(tensor))}
-    others = [tensor for tensor in all_tensors() if id(tensor) not in inside and torch_private.has_graph(tensor)]
+    others = [tensor for tensor in tensors if id(tensor) not in inside and torch_private.has_graph(tensor)]
     return done + _unreached(waiting, others)
 
 

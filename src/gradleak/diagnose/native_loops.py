@@ -19,7 +19,6 @@ from gradleak.diagnose.lead import Case
 from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.orphans import Pile
 from gradleak.diagnose.reach import tensors_in
-from gradleak.diagnose.referrers import climb
 from gradleak.diagnose.source import Site
 from gradleak.measure.walk import WEIGHING_CAP, walk
 from gradleak.report import units
@@ -93,8 +92,8 @@ def _tensor_hook(pile: Pile, scene: Scene) -> Case | None:
 
 
 def _node_hook(pile: Pile, scene: Scene) -> Case | None:
-    hook = climb(pile.typical()).hook if scene.is_unexplained else None
-    return hook and _hook_case(hook, pile.tensors(), scene)
+    hook = pile.holders.hook if scene.is_unexplained else None
+    return hook and _hook_case(hook(), pile.tensors(), scene)
 
 
 def _hook_case(hook: object, tensors: list[Tensor], scene: Scene) -> Case:
@@ -226,7 +225,7 @@ def _pile_finding(pile: Pile, site: Site | None, **words: str) -> Finding:
 
 def _only_native_code_holds(pile: Pile) -> bool:
     """A returned value may be a tuple or a list around the tensor."""
-    found = climb(pile.typical())
+    found = pile.holders
     return found.reached_top and len(found.holders) <= 1
 
 

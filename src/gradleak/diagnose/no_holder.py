@@ -10,7 +10,6 @@ from gradleak.detect.trends import MEASURES, Trends
 from gradleak.diagnose import source
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.orphans import Pile
-from gradleak.diagnose.referrers import climb
 from gradleak.diagnose.tally import MOST_OBJECTS
 from gradleak.report import units
 from gradleak.report.finding import Finding
@@ -105,7 +104,7 @@ def _starts_profiler(site: source.Site) -> bool:
 
 def _about_orphans(pile: Pile) -> tuple[str, str, str]:
     left = f"Each step leaves {units.counted(pile.per_step().tensors, 'tensor')} that no path of yours reaches."
-    found = climb(pile.typical())
+    found = pile.holders
     holders = " in a ".join(found.holders)
     if found.is_cycle:
         return (

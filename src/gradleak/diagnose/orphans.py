@@ -6,6 +6,7 @@ import math
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -13,6 +14,7 @@ from torch.nn import Parameter
 from gradleak import torch_private
 from gradleak.detect.streak import Interval, Streak
 from gradleak.diagnose.census import Census
+from gradleak.diagnose.referrers import Climb, climb
 from gradleak.diagnose.tally import Tally, storages_of
 from gradleak.measure.tensors import all_tensors
 
@@ -36,8 +38,10 @@ class Pile:
     def tensors(self) -> list[Tensor]:
         return [tensor for ref in self.sample if (tensor := ref()) is not None]
 
-    def typical(self) -> weakref.ref[Tensor]:
-        return self.sample[len(self.sample) // 2]
+    @cached_property
+    def holders(self) -> Climb:
+        """What holds a typical one. Several proofs ask, and the answer takes a search of the whole heap."""
+        return climb(self.sample[len(self.sample) // 2])
 
     def per_step(self) -> Tally:
         rate = Tally()

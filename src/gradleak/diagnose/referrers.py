@@ -23,7 +23,7 @@ class Climb:
     is_cycle: bool = False
     reached_top: bool = False
     """No Python object holds the last of them."""
-    hook: types.FunctionType | None = None
+    hook: weakref.ref[types.FunctionType] | None = None
     """A function that has captured the tensor, and that only C++ holds."""
 
 
@@ -42,5 +42,5 @@ def climb(start: weakref.ref[Tensor]) -> Climb:
             path.append(holders[0])
         del holders
     functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
-    hook = functions[0] if functions and reached_top and issubclass(type(path[-1]), dict) else None
+    hook = weakref.ref(functions[0]) if functions and reached_top and issubclass(type(path[-1]), dict) else None
     return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook)

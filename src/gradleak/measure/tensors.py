@@ -11,10 +11,14 @@ from torch import Tensor
 
 
 def all_tensors(generation: int | None = None) -> list[Tensor]:
+    return of_types(gc.get_objects(generation), tensor_type_ids())
+
+
+def tensor_type_ids() -> set[int]:
     kinds: list[type] = [Tensor]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    return of_types(gc.get_objects(generation), set(map(id, kinds)))
+    return set(map(id, kinds))
 
 
 def tensor_count() -> int:
