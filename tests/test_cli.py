@@ -89,7 +89,7 @@ BAD = {
     "Latin-1": (("# é\n" + LEAKY).encode("latin-1"), "line 1: this is not UTF-8"),
     "cut off": (LEAKY + "        ignore: [a,", "not valid YAML"),
     "repeated key": (LEAKY + "        on_leak: warn\n", "'on_leak' is repeated from line 15"),
-    "letter case": (LEAKY.replace("stop", "Stop"), "on_leak='Stop' is not allowed: it must be one of 'warn'"),
+    "letter case": (LEAKY.replace("stop", "Stop"), "line 15: on_leak='Stop' is not allowed: it must be one of 'warn'"),
     "bare off": (LEAKY.replace("stop", "off"), "on_leak=False"),
     "not a number": (LEAKY + "        max_growth: .nan\n", "max_growth=nan"),
     "misspelled option": (LEAKY + "        patiense: 5\n", "Did you mean 'patience'?"),
@@ -99,6 +99,11 @@ BAD = {
     "misspelled callback": (LEAKY.replace("LeakMonitor", "LeakMonitr"), "LeakMonitr"),
     "misspelled model": (LEAKY.replace("LeakyMlp", "LeakyMpl"), "LeakyMpl"),
     "bad trainer value": (LEAKY.replace("devices: 1", "devices: 1\n  strategy: dpp"), "dpp"),
+    "missing checkpoint": (LEAKY + "ckpt_path: gone.ckpt\n", "no checkpoint at gone.ckpt"),
+    "section with a plain value": ("model: examples.digits.LeakyMlp\ntrainer: 5\n", "trainer"),
+    "text for a number": (LEAKY.replace("max_epochs: 5", "max_epochs: five"), "max_epochs"),
+    "missing module": (LEAKY.replace("examples.digits.LeakyMlp", "nowhere.Model"), "nowhere"),
+    "no data": ("model: examples.digits.LeakyMlp\n", "train_dataloader"),
     "no model": ("trainer:\n  max_epochs: 1\n", "model"),
 }
 

@@ -59,6 +59,7 @@ def _check(path: str, text: str) -> None:
             raise BadInput(f"{path} is empty. It needs at least a `model:` or a `trainer:` section.")
         if not isinstance(root, yaml.MappingNode):
             raise BadInput(f"{path} must hold sections such as `model:` and `trainer:`, each at the start of a line.")
+        _check_trainer(path, root)
         mappings = list(_mappings(root, set()))
         for mapping in mappings:
             _refuse_repeats(path, mapping)
@@ -72,6 +73,13 @@ def _check(path: str, text: str) -> None:
         raise BadInput(f"{path}, line {line + 1}: {problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _check_trainer(path: str, root: yaml.MappingNode) -> None:
+    for key, value in root.value:
+        # Text is the path of another config file, and nothing is an empty section.
+        if key.value == "trainer" and not value.tag.endswith((":map", ":str", ":null")):
+            raise BadInput(f"{path}, line {key.start_mark.line + 1}: `trainer:` must hold lines like `max_epochs: 3`.")
 
 
 def _mappings(node: yaml.Node, seen: set[int]) -> Iterator[yaml.MappingNode]:
@@ -109,11 +117,18 @@ def _check_monitor(path: str, mapping: yaml.MappingNode) -> None:
     arguments = entry.get("init_args") or {}
     if not isinstance(arguments, dict):
         raise BadInput(f"{where}: `init_args:` must hold lines such as `on_leak: stop`, and not {arguments!r}.")
-    for key in arguments.keys() - known:
-        close = difflib.get_close_matches(str(key).lower(), known, n=1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(known)}."
-        raise BadInput(f"{where}: LeakMonitor has no option {key!r}. {advice}")
-    try:
-        LeakMonitor(**arguments)
-    except ValueError as error:
-        raise BadInput(f"{where}: {error}") from None
+    lines = (
+        {key.value: key.start_mark.line + 1 for key, _ in entries["init_args"].value}
+        if arguments and "init_args" in entries
+        else {}
+    )
+    for key, value in arguments.items():
+        where = f"{path}, line {lines.get(key, mapping.start_mark.line + 1)}"
+        if key not in known:
+            close = difflib.get_close_matches(str(key).lower(), known, n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"Its options are {', '.join(known)}."
+            raise BadInput(f"{where}: LeakMonitor has no option {key!r}. {advice}")
+        try:
+            LeakMonitor(**{key: value})
+        except ValueError as error:
+            raise BadInput(f"{where}: {error}") from None

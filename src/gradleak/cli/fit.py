@@ -32,6 +32,14 @@ class _Cli(LightningCLI):
     is_training = False
 
     def before_fit(self) -> None:
+        checkpoint = str(self.config["fit"].get("ckpt_path") or "last")
+        # Lightning's own words for a checkpoint, URLs and registry names are left to Lightning.
+        if (
+            checkpoint not in ("last", "best", "hpc", "registry")
+            and ":" not in checkpoint
+            and not os.path.exists(checkpoint)
+        ):
+            raise BadInput(f"ckpt_path: there is no checkpoint at {checkpoint}")
         self.is_training = True
         if not self.monitors() and self.trainer.is_global_zero:
             say("gradleak: this run has no LeakMonitor. An overlay must use `callbacks+:`, and be the last --config.")
@@ -55,7 +63,11 @@ def fit(words: Sequence[str]) -> int:
             print(error, file=sys.stderr)
         return HALTED
     except (argparse.ArgumentError, ValueError, TypeError, KeyError, OSError, MisconfigurationException) as error:
-        if cli.is_training:
+        # Lightning finds some faults of a config, such as a missing `data:`, only once `fit` has begun.
+        is_late_refusal = (
+            cli.is_training and isinstance(error, MisconfigurationException) and not cli.trainer.global_step
+        )
+        if cli.is_training and not is_late_refusal:
             raise
         raise BadInput(_shortened(str(error))) from None
     return HALTED if any(monitor.report.halted for monitor in cli.monitors()) else 0
