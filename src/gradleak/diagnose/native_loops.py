@@ -93,7 +93,7 @@ def _tensor_hook(pile: Pile, scene: Scene) -> Case | None:
 
 def _node_hook(pile: Pile, scene: Scene) -> Case | None:
     hook = pile.holders.hook if scene.is_unexplained else None
-    return hook and _hook_case(hook(), pile.tensors(), scene)
+    return _hook_case(hook(), pile.tensors(), scene) if hook else None
 
 
 def _hook_case(hook: object, tensors: list[Tensor], scene: Scene) -> Case:
