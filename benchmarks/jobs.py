@@ -77,7 +77,7 @@ class DistilGpt2(Job):
 
 
 class ResNet(Job):
-    steps = 100
+    steps = 200
 
     def __init__(self):
         super().__init__()

@@ -29,6 +29,7 @@ from gradleak.report.finding import Finding
 
 # Leads that account for less of a measure than this leave room for a second cause.
 _WHOLE_SHARE = 0.6
+_SEARCHED_SHARE = 0.4
 
 
 @dataclass
@@ -114,7 +115,12 @@ class Investigator:
         return None if case is None or self._options.ignores(case.finding.culprit) else case
 
     def _unreached_leads(self, census: Census, occasion: Occasion, leads: Sequence[Lead]) -> list[Lead]:
-        growths = verdicts.telling(occasion.rising)
+        # A search takes a tenth of a second, and the interpreter's own warm-up is not worth one.
+        growths = {
+            name: growth
+            for name, growth in verdicts.telling(occasion.rising).items()
+            if growth.total >= _SEARCHED_SHARE * MEASURES[name].least_total
+        }
         if occasion.pressure:
             growths[occasion.pressure.measure] = occasion.pressure.growth
         known = [verdicts.weighed(one, self._file(one, occasion.progress).case) for one in leads]
