@@ -233,6 +233,8 @@ class Engine:
         if outcome is None:
             outcome = self._investigator.without_census(occasion)
         self._outcome = outcome
+        if outcome == Outcome():
+            self.sampler.memory.recount_python()
         self.docket.update("reviews", self._in_phase(outcome.findings), progress.step)
         self._schedule.census_taken(progress.step, outcome.wants_attention or self.is_exhaustive)
         self._schedule.hurry(outcome.next_look)

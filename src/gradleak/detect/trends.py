@@ -70,7 +70,8 @@ class Trends:
         middle = (start + end) // 2
         # Arrays and strings show only in the heap, and in resident memory where the heap cannot be read.
         host = "host_heap" if floors["host_heap"].last_step >= late else "anonymous"
-        windows = {host: (middle, late), "gpu_allocated": (middle, late), "python": (start, end)}
+        # The census at `start` left records of its own among Python's objects.
+        windows = {host: (middle, late), "gpu_allocated": (middle, late), "python": (start + 1, end)}
         return all(
             floors[name].at(last) - floors[name].at(first) <= _LEAST_RATES[name] * (last - first)
             for name, (first, last) in windows.items()

@@ -77,6 +77,10 @@ class Memory:
             run("reading NVML", self._device_wide.read, step_seconds)
         return sample
 
+    def recount_python(self) -> None:
+        """Have the next sample count Python's objects, as the monitor has just made some."""
+        self._python.hurry()
+
     def headroom(self, on_gpu: bool) -> float | None:
         """Bytes that are free above a step's peak, or None where that is unknown."""
         if not on_gpu:

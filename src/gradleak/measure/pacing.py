@@ -33,6 +33,9 @@ class Paced(Generic[_T]):
         self._wait -= 1
         return self._wait <= 0 or (wanted and self._is_cheap)
 
+    def hurry(self) -> None:
+        self._wait = 0
+
     def read(self, step_seconds: float) -> _T:
         # The thread's own clock, so that being pre-empted does not look like cost.
         start = time.thread_time()
