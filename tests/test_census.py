@@ -3,6 +3,7 @@ import collections
 import numpy as np
 import pytest
 import torch
+from mechanisms import CarriedState
 from support import Hoarder, only, watch
 from torch.overrides import TorchFunctionMode
 
@@ -125,3 +126,11 @@ def test_the_users_own_name_wins():
     owner.inner = Owner()
     owner.inner.nested = {"log": log}
     assert [path for path, place in census_of(m=owner).places.items() if place.obj is log] == ["m.inner.nested['log']"]
+
+
+def test_library_code_that_a_users_class_borrows_is_not_read_as_the_users():
+    # The methods of a named tuple come from a file that has a `state.pop()` of its own.
+    job = CarriedState()
+    job.shape = collections.namedtuple("Shape", "rows columns")(32, 16)
+    assert collections.__file__ not in census_of(job=job).files
+    assert only(watch(job, 150, patience=40)).confirmed

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from gradleak.diagnose import objects
+from gradleak.diagnose.user_code import is_library_file
 
 _MOST_FILES = 300
 _MOST_PARSED = 20
@@ -65,8 +66,13 @@ def line_at(file: str, line: int) -> str:
 
 def files_of(kind: type) -> list[str]:
     """The files that hold the methods of a class. Unlike `inspect`, this also finds a notebook's cells."""
-    functions = (plain_function(member) for member in objects.members(kind).values())
-    return list(dict.fromkeys(function.__code__.co_filename for function in functions if function))
+    files: dict[str, None] = {}
+    for function in filter(None, map(plain_function, objects.members(kind).values())):
+        file = function.__code__.co_filename
+        # A library may have lent the class its methods, as `namedtuple` does.
+        if not is_library_file(file) or function.__globals__.get("__name__") == objects.module_of(kind):
+            files[file] = None
+    return list(files)
 
 
 def plain_function(member: Any) -> types.FunctionType | None:
