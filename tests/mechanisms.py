@@ -520,4 +520,5 @@ class WorkersCopyPages(Job):
 class WorkersFillACache(Job):
     def train_dataloader(self):
         data = Memoised(self.fixed)
-        return DataLoader(data, batch_size=8, num_workers=1, multiprocessing_context="fork")
+        # A forked worker would not grow until it had filled the holes that earlier tests left in the heap.
+        return DataLoader(data, batch_size=8, num_workers=1, multiprocessing_context="spawn")

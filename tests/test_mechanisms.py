@@ -17,6 +17,8 @@ from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, 
 from torch.utils.data import DataLoader
 
 from gradleak import Report, torch_private
+from gradleak.detect.trends import Trends
+from gradleak.diagnose.no_holder import no_holder_finding
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
@@ -137,13 +139,40 @@ def test_native_memory_gets_an_honest_negative():
 import ctypes
 from support import Job, watch
 libc = ctypes.CDLL(None)
-watch(type("Native", (Job,), {"after": lambda *_: libc.malloc(50_000)})(), 100)
+watch(type("Native", (Job,), {"after": lambda *_: libc.malloc(50_000)})(), 200)
 """
     assert run_python("-c", script).returncode == 0
     finding = only(Report.load("gradleak/report.json"))
     assert (finding.kind, finding.culprit, finding.confirmed) == ("host_growth", "native memory", False)
     assert finding.bytes_per_step == pytest.approx(50_000, rel=0.1)
     assert re.search(r"a step: the C heap\..*Not growing: Python objects", " ".join(finding.notes))
+
+
+@pytest.mark.parametrize(
+    ("heap_read_until", "heap_rate", "culprit"),
+    [(1000, 0, "heap fragmentation"), (1000, 50_000, "native memory"), (1, 0, "native memory or heap fragmentation")],
+)
+def test_fragmentation_is_blamed_only_if_the_heap_was_seen_to_be_flat(heap_read_until, heap_rate, culprit):
+    trends = Trends()
+    for step in range(1, 1001):
+        is_read = step % 400 == 1 and step <= heap_read_until
+        trends.add(
+            step, {"anonymous": 1e9 + 60_000 * step, **({"host_heap": 1e8 + heap_rate * step} if is_read else {})}
+        )
+    rising = trends.rising(50)
+    finding = no_holder_finding("anonymous", rising["anonymous"], rising, trends, None, (), "cpu")
+    assert finding.culprit == culprit
+    assert ("Not growing: the C heap" in str(finding)) == (culprit == "heap fragmentation")
+
+
+def test_a_leak_that_slows_down_is_still_named():
+    class Slowing(Job):
+        def after(self, loss, hidden):
+            self.kept.append(hidden.detach()[: 32 if self.batches_seen < 30 else 2].clone())
+
+    finding = only(watch(Slowing(), 400))
+    assert finding.culprit == "pl_module.kept"
+    assert finding.bytes_per_step == pytest.approx(HIDDEN_BYTES / 16, rel=0.25)
 
 
 def test_a_container_inside_a_library_is_named(monkeypatch):

@@ -64,6 +64,11 @@ class Floor:
     def at(self, step: int) -> float:
         return self._values[min(bisect_left(self._steps, step), len(self._values) - 1)] if self._values else 0.0
 
+    def mean_rate(self, since: int) -> tuple[float, int]:
+        """The gain per step from the first sample at or after `since`, and how many steps that is based on."""
+        steps = self.last_step - max(since, self._first)
+        return ((self._values[-1] - self.at(since)) / steps, steps) if self._steps and steps > 0 else (0.0, 0)
+
     @property
     def last_step(self) -> int:
         return self._steps[-1] if self._steps else 0

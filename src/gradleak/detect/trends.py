@@ -77,6 +77,11 @@ class Trends:
             for name, (first, last) in windows.items()
         )
 
+    def rate_during(self, measure: str, growth: Growth) -> float | None:
+        """How a measure that may be seldom read moved while another grew. None if it saw too little of that."""
+        rate, steps = self.floors[measure].mean_rate(growth.since)
+        return rate if 4 * steps > growth.until - growth.since else None
+
     def is_first_touch(self, measure: str, growth: Growth) -> bool:
         """Whether resident memory grows only because a buffer that was allocated up front is being filled."""
         mapped = self.floors["mapped"]

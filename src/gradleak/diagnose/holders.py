@@ -53,7 +53,7 @@ class Holders:
         refilling = self._follow(census, interval, change, tensors)
         causes: dict[str, list[Place]] = defaultdict(list)
         for path, place in census.places.items():
-            if (trail := self._trails.get(path)) and trail.streak and trail.streak.is_active:
+            if (trail := self._trails.get(path)) and trail.is_growing:
                 causes[f"{_cause_of(place)} {trail.holds_graph}"].append(place)
         found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
         return [*refilling, *(lead for leads in found for lead in leads)]

@@ -20,6 +20,11 @@ _PROFILER = (
     "A torch profiler is recording, and it buffers every event in C++ until it stops.",
     "give the profiler a schedule, such as torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1), or stop it.",
 )
+_UNREAD_HEAP = (
+    "native memory or heap fragmentation",
+    "The C heap could not be read often enough to tell a leak in a C extension from fragmentation.",
+    "set MALLOC_MMAP_THRESHOLD_=65536 or preload jemalloc. If it goes on, `memray run --native` shows who allocates.",
+)
 _BY_MEASURE = {
     "gpu_allocated": (
         "GPU tensors held outside Python",
@@ -61,6 +66,14 @@ def no_holder_finding(
     on_gpu, title = MEASURES[measure].on_gpu, MEASURES[measure].title
     kind = "tensor_growth" if on_gpu else "host_growth"
     culprit, points_to, fix = _BY_MEASURE[measure]
+    measured = [name for name in MEASURES if name != measure and trends.floors[name].at(0)]
+    flat = [MEASURES[name].title for name in measured if name not in rising]
+    if measure == "anonymous" and "host_heap" not in rising:
+        # A heap that is slow to read shows no trend, whatever it does.
+        heap_rate = trends.rate_during("host_heap", growth)
+        if heap_rate is None or 4 * heap_rate >= growth.rate:
+            culprit, points_to, fix = _UNREAD_HEAP if heap_rate is None else _BY_MEASURE["host_heap"]
+            flat = [name for name in flat if name != MEASURES["host_heap"].title]
     files = census.files if census else ()
     site = None
     pile = max(piles, key=lambda one: one.per_step().bytes, default=None)
@@ -73,12 +86,11 @@ def no_holder_finding(
     elif "stale_nodes" in rising:
         kind, culprit = "retained_graph", "graphs held outside Python"
         points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
-    flat = [one.title for name, one in MEASURES.items() if name not in rising and trends.floors[name].at(0)]
     also = [one.title for name, one in MEASURES.items() if name in rising and name != measure]
     notes = [
         f"Growing by {units.size(growth.rate)} a step: {title}."
         + (f" Also growing: {', '.join(also)}." if also else "")
-        + (f" Not growing: {', '.join(name for name in flat if name != title)}." if flat else ""),
+        + (f" Not growing: {', '.join(flat)}." if flat else ""),
         points_to,
     ]
     if census is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradleak import torch_private
+from gradleak.detect.course import Course
 from gradleak.detect.streak import Interval, Streak
 from gradleak.diagnose import objects
 from gradleak.diagnose.objects import Shapes
@@ -36,11 +37,16 @@ class Trail:
         self.refill_rate: Tally | None = None
         """How fast it grew before it last let go."""
         self._patience = patience
+        self._course: Course | None = None
         self._items = 0
         self._identities: tuple[int, ...] = ()
         self._first, self._later = Tally(), Tally()
         self._witnesses: list[weakref.ref[Tensor]] = []
         self._head: tuple[int, weakref.ref[Mark]] | None = None
+
+    @property
+    def is_growing(self) -> bool:
+        return bool(self.streak and self.streak.is_active and not (self._course and self._course.has_faded))
 
     def observe(self, interval: Interval, change: Tally, tensors: Sequence[Tensor], may_touch: bool) -> None:
         more_graphs = change.graphs > 0.5
@@ -51,9 +57,13 @@ class Trail:
         elif self.streak and (self.holds_graph or not graph_grew):
             self.streak.observe(interval, max(1, interval.steps) * graph_grew if self.holds_graph else change.bytes)
             self._later.add(change)
+            if self._course:
+                self._course.add(interval.end, self.streak.gained)
+                # What looked like levelling off was a change to a slower leak.
+                if not self.streak.is_active and self._course.is_steady_since(self.streak.last_rise):
+                    self._begin(interval, change, holds_graph=False)
         elif graph_grew or change.bytes >= _LEAST_GAIN:
-            self.streak = Streak(interval, max(1, interval.steps) if graph_grew else change.bytes, self._patience)
-            self.holds_graph, self._first, self._later = graph_grew, change, Tally()
+            self._begin(interval, change, graph_grew)
         if graph_grew:
             self.is_chain = not more_graphs
         if change.bytes > 0:
@@ -84,6 +94,11 @@ class Trail:
         if not self.streak.is_past_first:
             rate.add(self._first, 1 / self.streak.measured_steps)
         return rate
+
+    def _begin(self, interval: Interval, change: Tally, holds_graph: bool) -> None:
+        self.streak = Streak(interval, max(1, interval.steps) if holds_graph else change.bytes, self._patience)
+        self._course = None if holds_graph else Course(interval.end, change.bytes)
+        self.holds_graph, self._first, self._later = holds_graph, change, Tally()
 
     def _let_go(self, change: Tally) -> bool:
         if change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN:

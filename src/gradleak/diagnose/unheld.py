@@ -39,7 +39,9 @@ class Unheld:
         step = occasion.progress.step
         earlier, self._findings = self._findings, {}
         for name, growth in verdicts.telling(occasion.rising).items():
-            if occasion.has_cycles or verdicts.explains(leads, name, growth) or self._is_benign(name, growth, step):
+            # A holder that has gained once or twice is no reason to withdraw a finding.
+            known = [lead for lead in leads if not (name in earlier and lead.streak.is_young)]
+            if occasion.has_cycles or verdicts.explains(known, name, growth) or self._is_benign(name, growth, step):
                 continue
             if accounts.cover(growth, MEASURES[name].on_gpu):
                 continue

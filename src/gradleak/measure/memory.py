@@ -15,6 +15,7 @@ from gradleak.measure.pacing import Paced
 _START_UP_SAMPLES = 2
 _SAMPLES_PER_PEAK = 16
 _CLIMBING_RATE = 768
+_READINGS_PER_TREND = 20
 
 
 class _Excursion:
@@ -51,7 +52,7 @@ class Memory:
         self._gpu_unclaimed = 0.0
         self._host_excursion, self._gpu_excursion = _Excursion(), _Excursion()
         self._samples = 0
-        self._last_python = 0, 0
+        self._last_python = self._highest_heap = 0, 0
         self._sample: dict[str, float] = {}
 
     def use(self, device: torch.device) -> None:
@@ -66,6 +67,7 @@ class Memory:
         run("reading host memory", self._read_resident)
         if self._heap.is_due(logged or is_review) and (heap := run("reading the heap", self._heap.read, step_seconds)):
             sample["host_heap"] = heap
+            self._pace_heap(heap)
         if self._python.is_due(is_review) and (
             python := run("counting Python's objects", self._python.read, step_seconds)
         ):
@@ -95,6 +97,13 @@ class Memory:
         self._resident.close()
         if self._nvml is not None:
             self._nvml.close()
+
+    def _pace_heap(self, level: int) -> None:
+        """A heap that climbs must be read often enough to show a trend. That costs the logarithm of the steps."""
+        sample, highest = self._highest_heap
+        if level - highest > _CLIMBING_RATE * (self._samples - sample) and self._heap.is_affordable:
+            self._heap.hurry(max(self._wait, self._samples // _READINGS_PER_TREND))
+        self._highest_heap = self._samples, max(level, highest)
 
     def _pace_python(self, level: int) -> None:
         """Counting Python's blocks is the dearest sensor, so it is read often only while it climbs."""

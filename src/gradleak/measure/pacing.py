@@ -33,8 +33,12 @@ class Paced(Generic[_T]):
         self._wait -= 1
         return self._wait <= 0 or (wanted and self._is_cheap)
 
-    def hurry(self) -> None:
-        self._wait = 0
+    @property
+    def is_affordable(self) -> bool:
+        return self._last_cost < _AFFORDABLE_SECONDS
+
+    def hurry(self, steps: int = 0) -> None:
+        self._wait = min(self._wait, steps)
 
     def read(self, step_seconds: float) -> _T:
         # The thread's own clock, so that being pre-empted does not look like cost.
