@@ -175,14 +175,29 @@ def test_a_leak_that_slows_down_is_still_named():
     assert finding.bytes_per_step == pytest.approx(HIDDEN_BYTES / 16, rel=0.25)
 
 
+class InLibrary(Job):
+    def after(self, loss, hidden):
+        torch.nn.functional.stash.append(hidden.detach())
+
+
 def test_a_container_inside_a_library_is_named(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
-
-    class InLibrary(Job):
-        def after(self, loss, hidden):
-            torch.nn.functional.stash.append(hidden.detach())
-
     assert only(watch(InLibrary(), 100)).culprit == "torch.nn.functional.stash"
+
+
+@pytest.mark.parametrize("job", [InLibrary, TensorHook])
+def test_a_release_in_the_middle_of_a_search_does_not_hide_the_leak(job, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
+
+    class Releases(job):
+        def prepare(self):
+            self.ballast = [torch.ones(10_000) for _ in range(5_000)]
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.batches_seen == 17:
+                self.ballast.clear()
+
+    assert only(watch(Releases(), 60)).step <= 45
 
 
 def test_garbage_that_is_never_collected_is_named():

@@ -137,9 +137,8 @@ class Investigator:
             not one.is_excused and one.streak.has_lasted(1.5 * one.steps_needed(self._options.patience))
             for one in leads
         )
-        if occasion.progress.ended or not (
-            unexplained or (has_leak and "tensors" in occasion.rising) or self._unreached.orphans.growing()
-        ):
+        is_under_way = self._unreached.is_half_done or self._unreached.orphans.growing()
+        if occasion.progress.ended or not (unexplained or (has_leak and "tensors" in occasion.rising) or is_under_way):
             self._unreached.is_busy = False
         else:
             urgent = unexplained and (occasion.is_urgent or occasion.is_exhaustive)

@@ -26,6 +26,9 @@ class Unreached:
         self.orphans = Orphans(patience)
         self.is_busy = False
         """Whether the last search left something that the next one should follow up."""
+        self.is_half_done = False
+        """The first search for unexplained tensors is only a baseline. The collector may then free old garbage and
+        hide the trend for a while, so the second does not wait for one."""
         self._patience = patience
         self._searched_at: list[int] = []
         self._not_before = 0.0
@@ -37,6 +40,8 @@ class Unreached:
     def search(
         self, census: Census, progress: Progress, rising: Mapping[str, Growth], unexplained: bool, urgent: bool
     ) -> None:
+        is_second, self.is_half_done = self.is_half_done, False
+        unexplained |= is_second
         began = min((growth.since for growth in rising.values()), default=progress.step)
         newest = max((growth.since for growth in rising.values()), default=0)
         is_new_growth = unexplained and self.searches_since(newest) < 2
@@ -44,8 +49,9 @@ class Unreached:
             return
         start = time.perf_counter()
         # A scan reads every object in the process, and can find only tensors.
-        if urgent or "tensors" in rising or self.orphans.growing():
+        if urgent or is_second or "tensors" in rising or self.orphans.growing():
             self.orphans.scan(census, progress.step, progress.validations, began)
+            self.is_half_done = unexplained and self.orphans.scans == 1
         cost = time.perf_counter() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
         proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile))]
@@ -57,6 +63,7 @@ class Unreached:
         ]
         self.is_busy = (
             follows_library
+            or self.is_half_done
             or len(self._searched_at) < 2
             or (self.orphans.scans == 1 and "tensors" in rising)
             or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
