@@ -63,6 +63,11 @@ def test_what_does_not_leak_passes_and_is_left_as_it_was():
     assert (x.grad, layer.weight.grad, torch.equal(x, before)) == (None, None, True)
 
 
+@pytest.mark.parametrize("size", [12, 20, 128])
+def test_a_bounded_cache_passes_whenever_it_fills(size):
+    assert check_function(functools.lru_cache(size)(torch.sin), torch.randn(4)) is None
+
+
 def test_errors_of_the_function_and_of_the_call():
     with pytest.raises(ZeroDivisionError):
         check_function(lambda: 1 / 0)

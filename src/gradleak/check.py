@@ -26,7 +26,7 @@ from gradleak.report.report import Report
 
 _WARM_UP_CALLS = 2
 _COUNTED_CALLS = 3
-_DIAGNOSED_CALLS = 24
+_DIAGNOSED_CALLS = 32
 _PATIENCE = 8
 _WITHOUT_BACKWARD = "It leaks whenever backward does not run, as in a metric or an unused branch."
 
@@ -97,7 +97,9 @@ def _diagnose(trial: Callable[[], object], fn: object) -> list[Finding]:
         for call in range(_DIAGNOSED_CALLS):
             trial()
             engine.step(None, call, is_logged=False)
-            if findings := engine.docket.findings():
+            # A suspect must outlast the filling of a small cache.
+            findings = [one for one in engine.docket.findings() if one.confirmed or one.step + _PATIENCE <= call + 1]
+            if findings:
                 return findings
         return []
     finally:
