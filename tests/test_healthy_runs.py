@@ -78,6 +78,15 @@ class WindowOfAttachedLosses(Job):
             self.kept.pop(0)
 
 
+class LongWindowOfAttachedLosses(Job):
+    def prepare(self):
+        self.recent = {}
+
+    def after(self, loss, hidden):
+        self.recent[self.batches_seen] = loss
+        self.recent.pop(self.batches_seen - 170, None)
+
+
 class LastLossOfEachTask(Job):
     def prepare(self):
         self.by_task = {}

@@ -165,6 +165,26 @@ def test_fragmentation_is_blamed_only_if_the_heap_was_seen_to_be_flat(heap_read_
     assert ("Not growing: the C heap" in str(finding)) == (culprit == "heap fragmentation")
 
 
+def test_attributes_that_are_numbered_without_end():
+    class Numbers(Job):
+        def after(self, loss, hidden):
+            setattr(self, f"hidden_{self.batches_seen}", hidden.detach())
+
+    finding = only(watch(Numbers(), 60))
+    assert finding.culprit == "pl_module.hidden_*"
+    assert line_of(finding).startswith("setattr(")
+    assert not watch(Numbers(), 60, ignore=finding.culprit).findings
+
+
+def test_a_chain_behind_a_sliding_window_is_found():
+    class Window(Job):
+        def after(self, loss, hidden):
+            self.kept = [*self.kept[-30:], loss + sum(self.kept[-1:])]
+
+    finding = only(watch(Window(), 400))
+    assert (finding.kind, finding.culprit) == ("retained_graph", "pl_module.kept")
+
+
 def test_a_leak_that_slows_down_is_still_named():
     class Slowing(Job):
         def after(self, loss, hidden):

@@ -5,8 +5,11 @@ from __future__ import annotations
 import ast
 import itertools
 import re
+import string
 import types
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,6 +27,7 @@ from gradleak.report.finding import Finding
 
 _SMALL_TENSOR = 256
 _PINNED_TIMES = 8
+_MANY_ATTRIBUTES = 8
 
 
 @dataclass
@@ -52,6 +56,9 @@ def holds_logged_values(place: Place) -> bool:
 
 def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
     site, name, nearby = _find_site(holder, census)
+    context, stem = _context(holder), _numbered_attributes(holder.place, census)
+    if stem and (setter := source.best(source.sites(census.files, "setattr"), partial(_sets_attribute, stem))):
+        site, holder = setter, replace(holder, culprit=f"{holder.culprit}.{stem}*")
     rate = holder.rate
     gpu_bytes = rate.gpu_bytes + (cost.gpu_bytes if cost else 0)
     device = (census.scales.gpu or (cost and cost.gpu) or "cpu") if gpu_bytes > 0 else "cpu"
@@ -84,7 +91,7 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         phase=holder.phase,
         bytes_per_step=(gpu_bytes if device != "cpu" else own_bytes + (cost.host_bytes if cost else 0)),
         nodes_per_step=(cost.nodes if cost.spans_steps else max(rate.graphs, 1.0)) if cost else 0.0,
-        notes=(*notes, *_context(holder)),
+        notes=(*notes, *context),
         fix=fix,
     )
     return Case(
@@ -127,6 +134,17 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
     return fallback
 
 
+def _numbered_attributes(place: Place, census: Census) -> str | None:
+    """`out_`, for an object that has `out_1`, `out_2` and many more."""
+    names = (one.name for one in census.places.values() if one.parent is place and one.name)
+    stems = Counter(name.rstrip(string.digits) for name in names if name[-1].isdigit())
+    return next((stem for stem, count in stems.most_common(1) if count >= _MANY_ATTRIBUTES), None)
+
+
+def _sets_attribute(stem: str, site: Site) -> bool:
+    return stem in site.text and any(name == "setattr" for name, _ in site.calls())
+
+
 def _sites_about(place: Place, census: Census) -> list[Site]:
     if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
         return source.sites_sharing(place.parent.obj, str(place.name))
@@ -165,7 +183,8 @@ def _contents(holder: Holder) -> str:
     if _is_pyplot(holder):
         return f"{place.items:,} open Figures"
     if not place.items:
-        return f"a {objects.name_of(type(place.obj))} that grows"
+        is_numbered = holder.culprit.endswith("*")
+        return "ever more attributes" if is_numbered else f"a growing {objects.name_of(type(place.obj))}"
     return f"{units.counted(place.items, 'item')} of type {objects.name_of(type(place.newest))}"
 
 

@@ -18,6 +18,8 @@ from gradleak.measure.walk import Mark, mark_head
 
 _LEAST_GAIN = 64
 _SHARE_THAT_RELEASES = 0.25
+# So many tensors may be only the newest of the holder's.
+_A_SAMPLE = 128
 
 
 class Trail:
@@ -43,6 +45,7 @@ class Trail:
         self._first, self._later = Tally(), Tally()
         self._witnesses: list[weakref.ref[Tensor]] = []
         self._head: tuple[int, weakref.ref[Mark]] | None = None
+        self._head_tensor: weakref.ref[Tensor] | None = None
 
     @property
     def is_growing(self) -> bool:
@@ -110,10 +113,13 @@ class Trail:
 
     def _follow(self, tensors: Sequence[Tensor], may_touch: bool) -> tuple[bool, bool]:
         """Whether the newest node has changed while the last one lives on, and whether the last one has died."""
-        earlier, self._head = self._head, None
         head = next(filter(torch_private.has_graph, tensors), None) if may_touch else None
+        last = self._head_tensor and self._head_tensor()
+        if last is not None and last is not head and (len(tensors) >= _A_SAMPLE or id(last) in map(id, tensors)):
+            return False, False  # In a sliding window, the last head says nothing until it has left.
+        earlier, self._head, self._head_tensor = self._head, None, None
         if head is not None:
-            self._head = mark_head(head)
+            self._head, self._head_tensor = mark_head(head), weakref.ref(head)
         if earlier is None:
             return False, False
         died = earlier[1]() is None
