@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradleak import torch_private
-from gradleak.diagnose import objects, source
+from gradleak.diagnose import bounds, objects, source
 from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
 from gradleak.diagnose.lead import Case
@@ -98,8 +98,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         finding,
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
-        is_trimmed=source.is_trimmed(nearby, name, has_slots=not holder.is_chain),
-        is_cleared_each_epoch=source.is_cleared_each_epoch(nearby, name),
+        is_trimmed=cost is not None and _seems_bounded(holder, name, nearby, census),
+        is_cleared_each_epoch=bounds.is_cleared_each_epoch(nearby, name),
     )
 
 
@@ -132,6 +132,13 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
         if site and not fallback[0]:
             fallback = site, name, nearby
     return fallback
+
+
+def _seems_bounded(holder: Holder, name: str, nearby: list[Site], census: Census) -> bool:
+    owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
+    return bounds.is_trimmed(nearby, name, has_slots=not holder.is_chain) or any(
+        bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners
+    )
 
 
 def _numbered_attributes(place: Place, census: Census) -> str | None:

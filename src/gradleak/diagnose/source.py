@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import linecache
 import os
-import re
 import types
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from gradleak.diagnose import objects
+from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
 from gradleak.diagnose.user_code import is_library_file
 
 _MOST_FILES = 300
@@ -21,7 +21,7 @@ _LONGEST_LINE = 160
 _ADDS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "put_nowait", "push"}
 _EMPTIES = {"clear", "reset", "zero_", "detach_"}
 _TRIMS = {"pop", "popleft", "popitem", "remove"}
-_FRESH = {"detach", "zeros", "zeros_like", "empty", "tensor", "list", "dict", "deque", "defaultdict"}
+_HEAP_TRIMS = {"heappop", "heappushpop", "heapreplace"}
 _SET_UP = {"__init__", "setup", "reset", "<module>"}
 
 
@@ -51,7 +51,7 @@ class Site:
                 yield from ast.walk(child)
 
     def calls(self) -> Iterator[tuple[str | None, ast.Call]]:
-        return ((_last_name(part.func), part) for part in self.parts() if isinstance(part, ast.Call))
+        return ((last_name(part.func), part) for part in self.parts() if isinstance(part, ast.Call))
 
 
 def location(file: str, line: int) -> str:
@@ -124,11 +124,14 @@ def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
 
 
 def _statements(
-    file: str, parent: ast.AST, owner: str | None, function: str, guards: tuple[ast.expr, ...]
+    file: str, parent: ast.AST, owner: str | None, function: str, outer: tuple[ast.expr, ...]
 ) -> Iterator[Site]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.expr):
             continue
+        guards = outer
+        if isinstance(parent, (ast.If, ast.While)):
+            guards += (ast.UnaryOp(ast.Not(), parent.test) if node in parent.orelse else parent.test,)
         if isinstance(node, ast.stmt):
             yield Site(file, node, owner, function, guards)
         if isinstance(node, ast.ClassDef):
@@ -136,8 +139,7 @@ def _statements(
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             yield from _statements(file, node, owner, node.name, ())
         else:
-            inner = (*guards, node.test) if isinstance(node, (ast.If, ast.While)) else guards
-            yield from _statements(file, node, owner, function, inner)
+            yield from _statements(file, node, owner, function, guards)
 
 
 def best(candidates: Iterable[Site], score: Callable[[Site], float]) -> Site | None:
@@ -153,7 +155,7 @@ def storing_site(candidates: Iterable[Site], name: str, hint: str = "", owners: 
     """
 
     def score(site: Site) -> float:
-        is_local = any(isinstance(target, ast.Name) and target.id == name for target in _targets(site.node))
+        is_local = any(isinstance(target, ast.Name) and target.id == name for target in targets_of(site.node))
         strength = 0 if owners and is_local else _store_strength(site, name)
         is_hinted = bool(hint and hint in f"{site.function} {site.text}")
         return strength and strength + 3 * (site.function not in _SET_UP) + 0.5 * is_hinted + 0.75 * (
@@ -178,102 +180,36 @@ def creating_site(candidates: Iterable[Site], name: str) -> Site | None:
 
 def _store_strength(site: Site, name: str) -> float:
     node = site.node
-    if any(_holder_name(target) == name for target in _targets(node)):
+    if any(holder_name(target) == name for target in targets_of(node)):
         value = getattr(node, "value", None)
-        if _is_fresh(value):
+        if is_fresh(value):
             return 0.5
-        grows = isinstance(node, ast.AugAssign) or any(isinstance(one, ast.Subscript) for one in _targets(node))
-        return 4.25 if grows or (value is not None and _mentions(value, name)) else 3.5
+        grows = isinstance(node, ast.AugAssign) or any(isinstance(one, ast.Subscript) for one in targets_of(node))
+        return 4.25 if grows or (value is not None and mentions(value, name)) else 3.5
     for method, call in site.calls():
-        receiver = _holder_name(call.func.value) if isinstance(call.func, ast.Attribute) else None
+        receiver = holder_name(call.func.value) if isinstance(call.func, ast.Attribute) else None
         if receiver == name and method and method not in _EMPTIES and (method in _ADDS or method.endswith("_")):
-            return 4 if any(map(_is_fresh, call.args)) else 4.25
-        if method == name or (method in ("next", "setattr") and _mentions(call, name)):
+            return 4 if any(map(is_fresh, call.args)) else 4.25
+        if method == name or (method in ("next", "setattr") and mentions(call, name)):
             return 3
-    return 0.25 if any(_last_name(part) == name for part in site.parts()) and not releases(site, name) else 0
-
-
-def is_trimmed(candidates: Iterable[Site], name: str, has_slots: bool) -> bool:
-    """Whether the code seems to bound `name` itself: by dropping or overwriting items, or by a periodic reset."""
-    for site in candidates:
-        if has_slots and _overwrites_a_slot(site, name):
-            return True
-        release = releases(site, name)
-        if release == "trim" or (release and any(map(_counts, site.guards))):
-            return True
-    return False
-
-
-def _overwrites_a_slot(site: Site, name: str) -> bool:
-    """`name[key] = value`, with a key that is not plainly new on every step."""
-    if not isinstance(site.node, ast.Assign) or _mentions(site.node.value, name):
-        return False
-    slots = [one for one in _targets(site.node) if isinstance(one, ast.Subscript) and _holder_name(one) == name]
-    keys = [ast.unparse(slot.slice) for slot in slots if not isinstance(slot.slice, ast.Constant)]
-    return any("%" in key or not re.search(r"step|len\(|count|seen|total|iter|id\(", key) for key in keys)
-
-
-def is_cleared_each_epoch(candidates: Iterable[Site], name: str) -> bool:
-    return any("epoch" in site.function and not site.guards and releases(site, name) for site in candidates)
+    return 0.25 if any(last_name(part) == name for part in site.parts()) and not releases(site, name) else 0
 
 
 def releases(site: Site, name: str) -> str | None:
     node = site.node
-    if isinstance(node, ast.Delete) and any(_holder_name(target) == name for target in node.targets):
+    if isinstance(node, ast.Delete) and any(holder_name(target) == name for target in node.targets):
         return "trim"
     for method, call in site.calls():
-        if isinstance(call.func, ast.Attribute) and _holder_name(call.func.value) == name:
+        if method in _HEAP_TRIMS and call.args and holder_name(call.args[0]) == name:
+            return "trim"
+        if isinstance(call.func, ast.Attribute) and holder_name(call.func.value) == name:
             if method in _TRIMS:
                 return "trim"
             if method in _EMPTIES:
                 return "empty"
-    if isinstance(node, ast.Assign) and any(_last_name(target) == name for target in _targets(node)):
-        if isinstance(node.value, ast.Subscript) and _mentions(node.value.value, name):
+    if isinstance(node, ast.Assign) and any(last_name(target) == name for target in targets_of(node)):
+        if isinstance(node.value, ast.Subscript) and mentions(node.value.value, name):
             return "trim"
-        if any(map(_is_fresh, node.value.elts if isinstance(node.value, ast.Tuple) else [node.value])):
+        if any(map(is_fresh, node.value.elts if isinstance(node.value, ast.Tuple) else [node.value])):
             return "empty"
     return None
-
-
-def _counts(test: ast.expr) -> bool:
-    return any(
-        isinstance(part, (ast.Mod, ast.Gt, ast.GtE, ast.Lt, ast.LtE)) or _last_name(part) == "len"
-        for part in ast.walk(test)
-    )
-
-
-def _is_fresh(value: ast.AST | None) -> bool:
-    """Whether a value is empty, constant or cut off from its graph."""
-    if isinstance(value, ast.Call):
-        return _last_name(value.func) in _FRESH
-    return isinstance(value, ast.Constant) or (isinstance(value, (ast.List, ast.Dict)) and not _children(value))
-
-
-def _children(literal: ast.List | ast.Dict) -> Sequence[object]:
-    return literal.elts if isinstance(literal, ast.List) else literal.keys
-
-
-def _targets(node: ast.stmt) -> list[ast.expr]:
-    if isinstance(node, (ast.AugAssign, ast.AnnAssign)):
-        return [node.target]
-    targets = node.targets if isinstance(node, ast.Assign) else []
-    return [one for target in targets for one in (target.elts if isinstance(target, ast.Tuple) else [target])]
-
-
-def _last_name(node: ast.AST) -> str | None:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
-
-
-def _holder_name(node: ast.AST) -> str | None:
-    """`log` for `self.log`, `self.log[key]` and `self.log.setdefault(key, [])`."""
-    while True:
-        if isinstance(node, ast.Subscript):
-            node = node.value
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            node = node.func.value
-        else:
-            return _last_name(node)
-
-
-def _mentions(node: ast.AST, name: str) -> bool:
-    return any(_last_name(part) == name or getattr(part, "value", None) == name for part in ast.walk(node))
