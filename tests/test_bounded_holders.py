@@ -3,6 +3,7 @@
 import heapq
 
 import pytest
+import torch
 from support import Job, only, watch
 
 LIMIT = 90
@@ -88,6 +89,96 @@ class OwnerIsReset(Job):
             self.meter.start_again()
 
 
+class UntilSwitchedOff(Job):
+    collecting = True
+
+    def after(self, loss, hidden):
+        if self.collecting:
+            self.kept.append(loss)
+        self.collecting = self.global_step < LIMIT
+
+
+class GuardedByItsCaller(Job):
+    def note(self, loss):
+        self.kept.append(loss)
+
+    def after(self, loss, hidden):
+        if self.global_step >= LIMIT:
+            return
+        self.note(loss)
+
+
+class ClearedThroughAnAlias(Job):
+    def prepare(self):
+        self.by_name = {"loss": []}
+
+    def after(self, loss, hidden):
+        self.by_name["loss"].append(loss)
+        is_due = self.global_step % LIMIT == LIMIT - 1
+        for rows in self.by_name.values():
+            if is_due:
+                rows.clear()
+
+
+class DropsTheOld(Job):
+    def after(self, loss, hidden):
+        self.kept.append((self.global_step, loss))
+        self.kept = [pair for pair in self.kept if pair[0] > self.global_step - LIMIT]
+
+
+class DetachesNowAndThen(Job):
+    total = torch.zeros(())
+
+    def after(self, loss, hidden):
+        total = self.total + loss
+        self.total = total if (self.global_step + 1) % LIMIT else total.detach()
+
+
+class Summarises(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step in (LIMIT, 2 * LIMIT, 3 * LIMIT):
+            self.kept = [sum(self.kept).item()]
+
+
+class FirstOfEachKey(Job):
+    def prepare(self):
+        self.first = {}
+
+    def after(self, loss, hidden):
+        self.first.setdefault(self.global_step % LIMIT, loss)
+
+
+BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
+
+
+class StartsOnFirstUse(Job):
+    total = None
+
+    def after(self, loss, hidden):
+        if self.total is None:
+            self.total = 0.0
+        self.total = self.total + loss
+
+
+class ClearedOnlyByASetting(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.fixed:
+            self.kept.clear()
+
+
+class ListsMadeOnDemand(Job):
+    def __init__(self):
+        super().__init__()
+        self.by_name = {}
+
+    def after(self, loss, hidden, key="loss"):
+        if key not in self.by_name:
+            self.by_name[key] = []
+        self.by_name[key].append(loss)
+
+
 class AfterWarmUp(Job):
     warmup_steps = 2
 
@@ -109,15 +200,15 @@ class ReadsWhenNotEmpty(Job):
         self.kept.append(loss)
 
 
-@pytest.mark.parametrize(
-    "job",
-    [WhileShort, ReturnsWhenFull, FirstSteps, FirstEpochs, Hardest, ResetByAHelper, OwnerIsReplaced, OwnerIsReset],
-)
+@pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
     assert not watch(job(), 300, on_leak="raise").findings
 
 
-@pytest.mark.parametrize("job", [AfterWarmUp, WhenTheLossIsLow, ReadsWhenNotEmpty])
+@pytest.mark.parametrize(
+    "job",
+    [StartsOnFirstUse, ClearedOnlyByASetting, ListsMadeOnDemand, AfterWarmUp, WhenTheLossIsLow, ReadsWhenNotEmpty],
+)
 def test_a_guard_that_bounds_nothing_puts_off_nothing(job):
     assert only(watch(job(), 60)).confirmed
 

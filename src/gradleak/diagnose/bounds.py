@@ -4,52 +4,82 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from gradleak.diagnose.conditions import Conditions
 from gradleak.diagnose.source import Site, releases, stores_in_loop
-from gradleak.diagnose.syntax import holder_name, last_name, mentions, targets_of
-
-_BELOW, _ABOVE = (ast.Lt, ast.LtE), (ast.Gt, ast.GtE)
-_COUNTER = re.compile(r"step|epoch|iter|count|seen|batch|calls|idx|index|\b(i|n|t)\b|(\b|_)(n|num)_")
+from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
 
 
 def is_trimmed(sites: Sequence[Site], name: str, has_slots: bool) -> bool:
-    """By dropping or overwriting items, by a limit on adding them, or by a periodic reset."""
-    if any(releases(site, name) == "trim" or _checks_length(site, name) for site in sites):
+    """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
+    if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
         return True
-    if has_slots and any(_overwrites_a_slot(site, name) for site in sites):
+    if has_slots and any(_reuses_a_slot(site, name) for site in sites):
         return True
-    stores = [site for site in sites if stores_in_loop(site, name)]
-    if stores and all(any(map(_holds_only_early, site.guards)) for site in stores):
+    conditions, stores = Conditions(sites), [site for site in sites if stores_in_loop(site, name)]
+    if stores and all(_may_stop(site, sites, conditions) for site in stores):
         return True
-    return any(map(_is_periodic, _resets(sites, name)))
+    # Beside the statement that adds to it, another that assigns to it starts it afresh.
+    fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]
+    return any(map(conditions.may_come_true, fresh_starts)) or _may_be_reset(sites, name, conditions)
 
 
 def is_renewed(sites: Sequence[Site], owner: str) -> bool:
     """Whether `owner`, which the holder is part of, is reset or replaced from time to time."""
-    replacements = [site for site in sites if isinstance(site.node, ast.Assign) and _assigns(site, owner)]
-    return any(map(_is_periodic, (*replacements, *_resets(sites, owner))))
+    conditions = Conditions(sites)
+    replacements = [site for site in sites if _assigns(site, owner) and not site.is_set_up]
+    return any(map(conditions.may_come_true, replacements)) or _may_be_reset(sites, owner, conditions)
 
 
 def is_cleared_each_epoch(sites: Sequence[Site], name: str) -> bool:
     return any("epoch" in site.function and not site.guards and releases(site, name) for site in sites)
 
 
-def _resets(sites: Sequence[Site], name: str) -> Iterator[Site]:
-    """The statements that empty `name`, and those that call a function which does."""
-    direct = [site for site in sites if releases(site, name)]
-    helpers = {site.function for site in direct} - {"__init__"}
-    yield from direct
-    yield from (site for site in sites if any(called in helpers for called, _ in site.calls()))
+def _may_stop(store: Site, sites: Sequence[Site], conditions: Conditions) -> bool:
+    callers = _callers(sites, {store.function})
+    return conditions.may_stop(store) or (bool(callers) and all(map(conditions.may_stop, callers)))
+
+
+def _may_be_reset(sites: Sequence[Site], name: str, conditions: Conditions) -> bool:
+    aliases = {(site.function, alias) for site in sites for alias in _aliases(site, name)}
+    resets = [
+        site
+        for site in sites
+        if releases(site, name) or any(site.function == where and releases(site, alias) for where, alias in aliases)
+    ]
+    resets += _callers(sites, {site.function for site in resets} - {"__init__"})
+    if any(conditions.may_come_true(site) for site in resets if site.function != "__init__"):
+        return True
+    choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
+    return any(
+        (is_fresh(value.body) or is_fresh(value.orelse)) and conditions.may_come_true(site, value.test)
+        for site, value in choices
+        if isinstance(value, ast.IfExp)
+    )
+
+
+def _callers(sites: Sequence[Site], functions: set[str]) -> list[Site]:
+    return [site for site in sites if any(called in functions for called, _ in site.calls())]
+
+
+def _aliases(site: Site, name: str) -> list[str]:
+    """`rows`, for `rows = self.name[key]` and for `for rows in self.name.values()`."""
+    node = site.node
+    if isinstance(node, ast.For) and holder_name(node.iter) == name:
+        return [part.id for part in ast.walk(node.target) if isinstance(part, ast.Name)]
+    if isinstance(node, ast.Assign) and holder_name(node.value) == name:
+        return [target.id for target in node.targets if isinstance(target, ast.Name)]
+    return []
 
 
 def _assigns(site: Site, name: str) -> bool:
-    return any(last_name(target) == name for target in targets_of(site.node))
+    return isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
 
 
-def _is_periodic(site: Site) -> bool:
-    parts = (part for guard in site.guards for part in ast.walk(guard))
-    return any(isinstance(part, (ast.Mod, *_BELOW, *_ABOVE)) or last_name(part) == "len" for part in parts)
+def _filters(site: Site, name: str) -> bool:
+    loops = (part for part in site.parts() if isinstance(part, ast.comprehension))
+    return _assigns(site, name) and any(loop.ifs and mentions(loop.iter, name) for loop in loops)
 
 
 def _checks_length(site: Site, name: str) -> bool:
@@ -67,36 +97,15 @@ def _is_length_of(node: ast.expr, name: str) -> bool:
     return isinstance(node, ast.Call) and last_name(node.func) == "len" and name in map(holder_name, node.args)
 
 
-def _holds_only_early(test: ast.expr, is_negated: bool = False) -> bool:
-    """`step < limit`, however it is turned."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        return _holds_only_early(test.operand, not is_negated)
-    if isinstance(test, ast.BoolOp):
-        return any(_holds_only_early(value, is_negated) for value in test.values)
-    if not isinstance(test, ast.Compare):
-        return False
-    sides = [test.left, *test.comparators]
-    for left, comparison, right in zip(sides, test.ops, sides[1:]):
-        if isinstance(comparison, (*_BELOW, *_ABOVE)):
-            smaller, larger = (left, right) if isinstance(comparison, _BELOW) != is_negated else (right, left)
-            if _counts(smaller) and not _is_running(larger):
-                return True
-    return False
-
-
-def _counts(node: ast.expr) -> bool:
-    return bool(_COUNTER.search(ast.unparse(node)))
-
-
-def _is_running(node: ast.expr) -> bool:
-    """`warmup_steps < global_step` has a counter's name on both sides."""
-    return last_name(node) in ("global_step", "current_epoch", "step", "epoch")
-
-
-def _overwrites_a_slot(site: Site, name: str) -> bool:
-    """`name[key] = value`, with a key that is not plainly new on every step."""
-    if not isinstance(site.node, ast.Assign) or mentions(site.node.value, name):
-        return False
-    slots = [one for one in targets_of(site.node) if isinstance(one, ast.Subscript) and holder_name(one) == name]
-    keys = [ast.unparse(slot.slice) for slot in slots if not isinstance(slot.slice, ast.Constant)]
-    return any("%" in key or not re.search(r"step|len\(|count|seen|total|iter|id\(", key) for key in keys)
+def _reuses_a_slot(site: Site, name: str) -> bool:
+    """`name[key] = value` or `name.setdefault(key, value)`, with a key that is not plainly new on every step."""
+    keys = [
+        call.args[0]
+        for method, call in site.calls()
+        if method == "setdefault" and holder_name(call) == name and len(call.args) == 2 and not is_fresh(call.args[1])
+    ]
+    if isinstance(site.node, ast.Assign) and not (mentions(site.node.value, name) or is_fresh(site.node.value)):
+        slots = targets_of(site.node)
+        keys += [one.slice for one in slots if isinstance(one, ast.Subscript) and holder_name(one) == name]
+    texts = [ast.unparse(key) for key in keys if not isinstance(key, ast.Constant)]
+    return any("%" in key or not re.search(r"step|len\(|count|seen|total|iter|id\(", key) for key in texts)

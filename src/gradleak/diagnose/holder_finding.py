@@ -126,7 +126,8 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
         hint = "val" if holder.phase == "validation" else "train"
         is_attribute = bool(one.parent) and one.path.endswith(f".{name}")
         owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
-        site = made or source.storing_site(nearby, name, hint, owners if is_attribute else ())
+        parent = one.parent.name if one.parent else None
+        site = made or source.storing_site(nearby, name, hint, owners if is_attribute else (), parent)
         if site and (made or source.stores_in_loop(site, name)):
             return site, name, [other for other in nearby if one.parent or other.file == site.file]
         if site and not fallback[0]:

@@ -34,6 +34,13 @@ class Site:
     owner: str | None
     function: str
     guards: tuple[ast.expr, ...]
+    """The tests of the blocks around it."""
+    passed: tuple[ast.expr, ...]
+    """What must be true to get past the early returns above it."""
+
+    @property
+    def is_set_up(self) -> bool:
+        return self.function in _SET_UP
 
     @property
     def location(self) -> str:
@@ -100,7 +107,7 @@ def sites(files: Iterable[str], word: str) -> Iterator[Site]:
                 tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError):
             continue  # The file has been edited since it was imported.
-        yield from _statements(file, tree, None, "<module>", ())
+        yield from _statements(file, tree)
         if (parsed := parsed + 1) >= _MOST_PARSED:
             return
 
@@ -124,7 +131,12 @@ def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
 
 
 def _statements(
-    file: str, parent: ast.AST, owner: str | None, function: str, outer: tuple[ast.expr, ...]
+    file: str,
+    parent: ast.AST,
+    owner: str | None = None,
+    function: str = "<module>",
+    outer: tuple[ast.expr, ...] = (),
+    passed: tuple[ast.expr, ...] = (),
 ) -> Iterator[Site]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.expr):
@@ -133,13 +145,15 @@ def _statements(
         if isinstance(parent, (ast.If, ast.While)):
             guards += (ast.UnaryOp(ast.Not(), parent.test) if node in parent.orelse else parent.test,)
         if isinstance(node, ast.stmt):
-            yield Site(file, node, owner, function, guards)
+            yield Site(file, node, owner, function, guards, passed)
         if isinstance(node, ast.ClassDef):
-            yield from _statements(file, node, node.name, "<module>", ())
+            yield from _statements(file, node, node.name)
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            yield from _statements(file, node, owner, node.name, ())
+            yield from _statements(file, node, owner, node.name)
         else:
-            yield from _statements(file, node, owner, function, guards)
+            yield from _statements(file, node, owner, function, guards, passed)
+        if isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Return, ast.Continue)):
+            passed += (ast.UnaryOp(ast.Not(), node.test),)
 
 
 def best(candidates: Iterable[Site], score: Callable[[Site], float]) -> Site | None:
@@ -148,8 +162,10 @@ def best(candidates: Iterable[Site], score: Callable[[Site], float]) -> Site | N
     return site if top > 0 else None
 
 
-def storing_site(candidates: Iterable[Site], name: str, hint: str = "", owners: Sequence[str] = ()) -> Site | None:
-    """The statement most likely to add to `name`. It prefers those that mention `hint`.
+def storing_site(
+    candidates: Iterable[Site], name: str, hint: str = "", owners: Sequence[str] = (), parent: str | None = None
+) -> Site | None:
+    """The statement most likely to add to `name`. It prefers those that mention `hint`, or spell `parent.name`.
 
     `owners` are the classes that `name` is an attribute of, if it is one.
     """
@@ -157,16 +173,17 @@ def storing_site(candidates: Iterable[Site], name: str, hint: str = "", owners: 
     def score(site: Site) -> float:
         is_local = any(isinstance(target, ast.Name) and target.id == name for target in targets_of(site.node))
         strength = 0 if owners and is_local else _store_strength(site, name)
+        if not strength:
+            return 0
         is_hinted = bool(hint and hint in f"{site.function} {site.text}")
-        return strength and strength + 3 * (site.function not in _SET_UP) + 0.5 * is_hinted + 0.75 * (
-            site.owner in owners
-        )
+        is_of_owner = site.owner in owners or f"{parent}.{name}" in site.text
+        return strength + 3 * (not site.is_set_up) + 0.5 * is_hinted + 0.75 * is_of_owner
 
     return best(candidates, score)
 
 
 def stores_in_loop(site: Site, name: str) -> bool:
-    return _store_strength(site, name) >= 3 and site.function not in _SET_UP
+    return _store_strength(site, name) >= 3 and not site.is_set_up
 
 
 def adding_site(candidates: Iterable[Site], name: str) -> Site | None:
@@ -175,7 +192,7 @@ def adding_site(candidates: Iterable[Site], name: str) -> Site | None:
 
 
 def creating_site(candidates: Iterable[Site], name: str) -> Site | None:
-    return best(candidates, lambda site: _store_strength(site, name) * (site.function in _SET_UP))
+    return best(candidates, lambda site: _store_strength(site, name) * site.is_set_up)
 
 
 def _store_strength(site: Site, name: str) -> float:
