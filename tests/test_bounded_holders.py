@@ -149,6 +149,19 @@ class FirstOfEachKey(Job):
         self.first.setdefault(self.global_step % LIMIT, loss)
 
 
+def shorten(window):
+    del window[:-LIMIT]
+
+
+class TrimmedByAFunction(Job):
+    def prepare(self):
+        self.window = []
+
+    def after(self, loss, hidden):
+        self.window.append(loss)
+        shorten(self.window)
+
+
 BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
 
 

@@ -36,6 +36,24 @@ def is_cleared_each_epoch(sites: Sequence[Site], name: str) -> bool:
     return any("epoch" in site.function and not site.guards and releases(site, name) for site in sites)
 
 
+def without_namesakes(sites: Sequence[Site], attribute: str) -> list[Site]:
+    """Leaves out the statements about a variable that only shares the attribute's name."""
+    linked = {site.function for site in sites if attribute in _aliases(site, attribute)}
+    for site in sites:
+        linked.update(str(called) for called, call in site.calls() if any(_reads(one, attribute) for one in call.args))
+    return [
+        site
+        for site in sites
+        if site.function in linked
+        or any(_reads(part, attribute) for part in site.parts())
+        or not any(isinstance(part, ast.Name) and part.id == attribute for part in site.parts())
+    ]
+
+
+def _reads(node: ast.AST, attribute: str) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == attribute
+
+
 def _may_stop(store: Site, sites: Sequence[Site], conditions: Conditions) -> bool:
     callers = _callers(sites, {store.function})
     return conditions.may_stop(store) or (bool(callers) and all(map(conditions.may_stop, callers)))
@@ -84,7 +102,7 @@ def _filters(site: Site, name: str) -> bool:
 
 def _checks_length(site: Site, name: str) -> bool:
     """`len(name) < limit`, where the limit is more than a test for emptiness."""
-    for part in site.parts():
+    for part in () if isinstance(site.node, ast.Assert) else site.parts():
         if isinstance(part, ast.Compare):
             sides = [part.left, *part.comparators]
             is_limit = not any(isinstance(side, ast.Constant) and side.value in (0, 1) for side in sides)

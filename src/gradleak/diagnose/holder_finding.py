@@ -136,6 +136,8 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
 
 
 def _seems_bounded(holder: Holder, name: str, nearby: list[Site], census: Census) -> bool:
+    if any(one.parent and one.path.endswith(f".{name}") for one in holder.place.ancestry()):
+        nearby = bounds.without_namesakes(nearby, name)
     owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
     return bounds.is_trimmed(nearby, name, has_slots=not holder.is_chain) or any(
         bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners
