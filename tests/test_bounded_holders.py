@@ -175,9 +175,11 @@ class StartsOnFirstUse(Job):
 
 
 class ClearedOnlyByASetting(Job):
+    forgets = False
+
     def after(self, loss, hidden):
         self.kept.append(loss)
-        if self.fixed:
+        if self.forgets:
             self.kept.clear()
 
 

@@ -188,6 +188,7 @@ def test_the_monitor_keeps_nothing_alive_and_leaves_nothing_behind():
     class Forgets(LossList):
         def on_train_batch_start(self, batch, batch_idx):
             if self.batches_seen == 45:
+                assert monitor.report.findings
                 alive = list(map(weakref.ref, self.kept))
                 self.kept = []
                 assert not any(ref() is not None for ref in alive)
@@ -197,7 +198,7 @@ def test_the_monitor_keeps_nothing_alive_and_leaves_nothing_behind():
 
     before, monitor, job = state(), LeakMonitor(patience=20), Forgets()
     trainer_for(monitor, max_steps=50).fit(job)
-    assert monitor.report.findings
+    assert len(job.kept) == 5
     assert state() == before
     module = weakref.ref(job)
     del job

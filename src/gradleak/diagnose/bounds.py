@@ -11,14 +11,14 @@ from gradleak.diagnose.source import Site, releases, stores_in_loop
 from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
 
 
-def is_trimmed(sites: Sequence[Site], name: str, has_slots: bool) -> bool:
+def is_trimmed(sites: Sequence[Site], name: str, store: Site | None, has_slots: bool) -> bool:
     """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
     if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
         return True
     if has_slots and any(_reuses_a_slot(site, name) for site in sites):
         return True
     conditions, stores = Conditions(sites), [site for site in sites if stores_in_loop(site, name)]
-    if stores and all(_may_stop(site, sites, conditions) for site in stores):
+    if store and _may_stop(store, sites, conditions):
         return True
     # Beside the statement that adds to it, another that assigns to it starts it afresh.
     fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]

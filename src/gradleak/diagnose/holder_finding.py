@@ -98,7 +98,7 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         finding,
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
-        is_trimmed=cost is not None and _seems_bounded(holder, name, nearby, census),
+        is_trimmed=cost is not None and _seems_bounded(holder, name, site, nearby, census),
         is_cleared_each_epoch=bounds.is_cleared_each_epoch(nearby, name),
     )
 
@@ -135,11 +135,11 @@ def _find_site(holder: Holder, census: Census) -> tuple[Site | None, str, list[S
     return fallback
 
 
-def _seems_bounded(holder: Holder, name: str, nearby: list[Site], census: Census) -> bool:
+def _seems_bounded(holder: Holder, name: str, store: Site | None, nearby: list[Site], census: Census) -> bool:
     if any(one.parent and one.path.endswith(f".{name}") for one in holder.place.ancestry()):
         nearby = bounds.without_namesakes(nearby, name)
     owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
-    return bounds.is_trimmed(nearby, name, has_slots=not holder.is_chain) or any(
+    return bounds.is_trimmed(nearby, name, store, has_slots=not holder.is_chain) or any(
         bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners
     )
 
