@@ -2,14 +2,17 @@
 
     python -m benchmarks.overhead [JOB ...] [--rounds N]
 
-Each fit gets a process of its own, so every one pays for its start-up. The order rotates from round to round.
+Each fit gets a process of its own, so every one pays for its start-up. A machine's speed drifts by far more than
+the monitor costs, so the processes of a round share one core and take short turns.
 """
 
 import argparse
 import gc
 import json
 import logging
+import os
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -26,6 +29,7 @@ from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
 SCANNED_STEPS = 10
+TURNS = 200
 
 
 class GcScan(L.Callback):
@@ -37,6 +41,23 @@ class GcScan(L.Callback):
 
 
 CALLBACKS = {"none": None, "LeakMonitor": LeakMonitor, "DeviceStatsMonitor": DeviceStatsMonitor, "gc scan": GcScan}
+
+
+class Turns:
+    """Counts only the time between being told to go on and handing back."""
+
+    def __init__(self):
+        self.seconds, self._start = 0.0, None
+
+    def take(self):
+        print("waiting", flush=True)
+        sys.stdin.readline()
+        self._start = time.perf_counter()
+
+    def end(self):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - self._start
 
 
 def time_hooks(callback):
@@ -67,6 +88,14 @@ def fit(job_name, callback_name):
     callback = kind and kind()
     clock = time_hooks(callback) if callback else [0.0, 0.0]
     steps = SCANNED_STEPS if kind is GcScan else job.steps
+    turns = Turns()
+
+    def change_turn(*_):
+        if job.global_step % max(1, steps // TURNS) == 0:
+            turns.end()
+            turns.take()
+
+    job.on_train_batch_start = change_turn
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(
             callbacks=[callback] if callback else [],
@@ -78,16 +107,26 @@ def fit(job_name, callback_name):
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        start = time.perf_counter()
+        turns.take()
         trainer.fit(job)
-        seconds = time.perf_counter() - start
+        turns.end()
     findings = [finding.culprit for finding in callback.report.findings] if kind is LeakMonitor else []
-    return {"step": seconds / steps, "hooks": clock[0] / steps, "pause": clock[1], "findings": findings}
+    return {"step": turns.seconds / steps, "hooks": clock[0] / steps, "pause": clock[1], "findings": findings}
 
 
-def fit_in_process(job_name, callback_name):
-    command = [sys.executable, "-m", "benchmarks.overhead", job_name, "--one", callback_name]
-    return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1])
+def fit_in_turns(job_name, names):
+    command = [sys.executable, "-m", "benchmarks.overhead", job_name, "--one"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = {name: subprocess.Popen([*command, name], **pipes) for name in names}
+    answers = {name: process.stdout.readline() for name, process in processes.items()}
+    while waiting := [name for name in names if answers[name] == "waiting\n"]:
+        # Whoever goes first is shuffled, so that none always follows the same other.
+        for name in random.sample(waiting, len(waiting)):
+            print(file=processes[name].stdin, flush=True)
+            answers[name] = processes[name].stdout.readline()
+            if answers[name] != "waiting\n" and processes[name].wait():
+                sys.exit(f"{job_name} failed with {name}")
+    return {name: json.loads(answer) for name, answer in answers.items()}
 
 
 def spread(shares):
@@ -99,11 +138,11 @@ def spread(shares):
 
 
 def compare(job_name, rounds, names):
-    runs = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            if name != "gc scan" or not runs[name]:
-                runs[name].append(fit_in_process(job_name, name))
+    paired = [name for name in names if name != "gc scan"]
+    rows = [fit_in_turns(job_name, paired) for _ in range(rounds)]
+    runs = {name: [row[name] for row in rows] for name in paired}
+    if "gc scan" in names:
+        runs["gc scan"] = [fit_in_turns(job_name, ["gc scan"])["gc scan"]]
     for name, results in runs.items():
         step = statistics.median(run["step"] for run in results)
         cells = [job_name, name, f"{1000 * step:.2f} ms", "", "", "", "", ""]
@@ -130,6 +169,8 @@ def main():
     if options.one:
         print(json.dumps(fit(options.jobs[0], options.one)))
         return
+    if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU, one thread"
     print(f"{device}; torch {torch.__version__}, Lightning {L.__version__}, Python {platform.python_version()}\n")
     print("| Job | Callback | Step | In hooks | In hooks, of the step | End to end | Longest pause | Findings |")
