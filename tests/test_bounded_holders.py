@@ -162,6 +162,130 @@ class TrimmedByAFunction(Job):
         shorten(self.window)
 
 
+class ResetByACountdown(Job):
+    left = LIMIT
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.left -= 1
+        if self.left == 0:
+            self.kept, self.left = [], LIMIT
+
+
+class StoppedByACountdown(Job):
+    remaining = LIMIT
+
+    def after(self, loss, hidden):
+        if self.remaining > 0:
+            self.kept.append(loss)
+            self.remaining -= 1
+
+
+class ResetWhenACounterWraps(Job):
+    slot = 0
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.slot = (self.slot + 1) % LIMIT
+        if self.slot == 0:
+            self.kept.clear()
+
+
+class ResetByARemainder(Job):
+    def after(self, loss, hidden):
+        offset = (self.global_step + 1) % LIMIT
+        if offset == 0:
+            self.kept.clear()
+        self.kept.append(loss)
+
+
+class ResetByAProperty(Job):
+    @property
+    def is_window_over(self):
+        return self.global_step % LIMIT == LIMIT - 1
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.is_window_over:
+            self.kept.clear()
+
+
+class ResetByAnArgument(Job):
+    def remember(self, loss, forget):
+        if forget:
+            self.kept.clear()
+        self.kept.append(loss)
+
+    def after(self, loss, hidden):
+        self.remember(loss, self.global_step % LIMIT == LIMIT - 1)
+
+
+class ResetWhenAnIteratorEnds(Job):
+    def prepare(self):
+        self.ticks = iter(range(LIMIT))
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        try:
+            next(self.ticks)
+        except StopIteration:
+            self.kept, self.ticks = [], iter(range(LIMIT))
+
+
+class ResetWhenTheWorkIsDone(Job):
+    def prepare(self):
+        self.to_do = list(range(LIMIT))
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.to_do.pop()
+        if not self.to_do:
+            self.kept.clear()
+            self.to_do.extend(range(LIMIT))
+
+
+class ResetThreeCallsDown(Job):
+    def drop(self):
+        self.kept.clear()
+
+    def wrap_up(self):
+        self.drop()
+
+    def close_window(self):
+        self.wrap_up()
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.close_window()
+
+
+class WhileInAPhase(Job):
+    stage = "calibrate"
+
+    def after(self, loss, hidden):
+        if self.stage == "calibrate":
+            self.kept.append(loss)
+        if self.global_step == LIMIT:
+            self.stage = "train"
+
+
+class WhileARampLasts(Job):
+    def after(self, loss, hidden):
+        ramp = min(1.0, self.global_step / LIMIT)
+        if ramp < 1:
+            self.kept.append(loss)
+
+
+class WhileAMethodSaysSo(Job):
+    def is_warming_up(self):
+        return self.global_step < LIMIT
+
+    def after(self, loss, hidden):
+        if self.is_warming_up():
+            self.kept.append(loss)
+
+
 BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
 
 
@@ -215,15 +339,39 @@ class ReadsWhenNotEmpty(Job):
         self.kept.append(loss)
 
 
+class StartsAtTheFirstCall(Job):
+    times_called = 0
+
+    def after(self, loss, hidden):
+        if self.times_called == 0:
+            self.kept = []
+        self.times_called += 1
+        self.kept.append(loss)
+
+
+class EveryOtherStep(Job):
+    def after(self, loss, hidden):
+        if self.training and self.global_step % 2 == 0:
+            self.kept.append(loss)
+
+
+class WhenTheLossIsFinite(Job):
+    def after(self, loss, hidden):
+        if torch.isfinite(loss).all():
+            self.kept.append(loss)
+
+
+UNBOUNDED = [
+    job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__ and job not in BOUNDED
+]
+
+
 @pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
     assert not watch(job(), 300, on_leak="raise").findings
 
 
-@pytest.mark.parametrize(
-    "job",
-    [StartsOnFirstUse, ClearedOnlyByASetting, ListsMadeOnDemand, AfterWarmUp, WhenTheLossIsLow, ReadsWhenNotEmpty],
-)
+@pytest.mark.parametrize("job", UNBOUNDED)
 def test_a_guard_that_bounds_nothing_puts_off_nothing(job):
     assert only(watch(job(), 60)).confirmed
 
@@ -237,3 +385,4 @@ def test_a_bound_that_never_takes_hold_only_puts_the_halt_off():
     finding = only(watch(FarLimit(), 230))
     assert finding.confirmed
     assert finding.step >= 200
+    assert "200 batches (the source may bound it)" in only(watch(FarLimit(), 60)).notes[-1]

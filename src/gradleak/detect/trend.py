@@ -65,7 +65,7 @@ class Floor:
         return self._values[min(bisect_left(self._steps, step), len(self._values) - 1)] if self._values else 0.0
 
     def mean_rate(self, since: int) -> tuple[float, int]:
-        """The gain per step from the first sample at or after `since`, and how many steps that is based on."""
+        """The gain per step since `since`, or since the series began, and how many steps that is."""
         steps = self.last_step - max(since, self._first)
         return ((self._values[-1] - self.at(since)) / steps, steps) if self._steps and steps > 0 else (0.0, 0)
 

@@ -7,29 +7,73 @@ import re
 from collections.abc import Sequence
 
 from gradleak.diagnose.conditions import Conditions
-from gradleak.diagnose.source import Site, releases, stores_in_loop
+from gradleak.diagnose.source import Site
+from gradleak.diagnose.stores import releases, stores_in_loop
 from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
+from gradleak.diagnose.variables import Lookup
+
+_MOST_CALLS_DEEP = 4
+# An epoch may pass without it.
+_RARE_HOOKS = ("on_save_checkpoint",)
 
 
-def is_trimmed(sites: Sequence[Site], name: str, store: Site | None, has_slots: bool) -> bool:
-    """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
-    if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
-        return True
-    if has_slots and any(_reuses_a_slot(site, name) for site in sites):
-        return True
-    conditions, stores = Conditions(sites), [site for site in sites if stores_in_loop(site, name)]
-    if store and _may_stop(store, sites, conditions):
-        return True
-    # Beside the statement that adds to it, another that assigns to it starts it afresh.
-    fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]
-    return any(map(conditions.may_come_true, fresh_starts)) or _may_be_reset(sites, name, conditions)
+class Bounds:
+    """Each method takes the statements that mention `name`."""
 
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+        self._conditions = Conditions(lookup)
 
-def is_renewed(sites: Sequence[Site], owner: str) -> bool:
-    """Whether `owner`, which the holder is part of, is reset or replaced from time to time."""
-    conditions = Conditions(sites)
-    replacements = [site for site in sites if _assigns(site, owner) and not site.is_set_up]
-    return any(map(conditions.may_come_true, replacements)) or _may_be_reset(sites, owner, conditions)
+    def is_trimmed(self, sites: Sequence[Site], name: str, store: Site | None, has_slots: bool) -> bool:
+        """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
+        if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
+            return True
+        if (has_slots and any(_reuses_a_slot(site, name) for site in sites)) or (store and self._may_stop(store)):
+            return True
+        stores = [site for site in sites if stores_in_loop(site, name)]
+        # Beside the statement that adds to it, another that assigns to it starts it afresh.
+        fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]
+        return any(map(self._conditions.may_come_true, fresh_starts)) or self._may_be_reset(sites, name)
+
+    def is_renewed(self, sites: Sequence[Site], name: str) -> bool:
+        """Whether an object that the holder is part of is reset or replaced from time to time."""
+        replacements = [site for site in sites if _assigns(site, name) and not site.is_set_up]
+        return any(map(self._may_run, replacements)) or self._may_be_reset(sites, name)
+
+    def _may_stop(self, site: Site, depth: int = _MOST_CALLS_DEEP) -> bool:
+        if self._conditions.may_stop(site):
+            return True
+        callers = self._callers(site) if depth else []
+        return bool(callers) and all(self._may_stop(one, depth - 1) for one in callers)
+
+    def _may_run(self, site: Site) -> bool:
+        """Whether a statement that has not run so far may run later, by its own guards or by those of a caller."""
+        level, seen = [site], {"__init__"}
+        for _ in range(_MOST_CALLS_DEEP):
+            level = [one for one in level if one.function != "__init__"]
+            if any(self._conditions.may_come_true(one) or one.function in _RARE_HOOKS for one in level):
+                return True
+            callees = {one.function: one for one in level if one.function not in seen}
+            seen.update(callees)
+            level = [caller for one in callees.values() for caller in self._callers(one)]
+        return False
+
+    def _may_be_reset(self, sites: Sequence[Site], name: str) -> bool:
+        resets = [site for site in sites if releases(site, name)]
+        for function, alias in {(site.function, alias) for site in sites for alias in _aliases(site, name)}:
+            resets += [one for one in self._lookup(alias) if one.function == function and releases(one, alias)]
+        if any(map(self._may_run, resets)):
+            return True
+        choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
+        return any(
+            (is_fresh(value.body) or is_fresh(value.orelse)) and self._conditions.may_come_true(site, value.test)
+            for site, value in choices
+            if isinstance(value, ast.IfExp)
+        )
+
+    def _callers(self, site: Site) -> list[Site]:
+        mentioning = self._lookup(site.function)
+        return [one for one in mentioning if any(called == site.function for called, _ in one.calls())]
 
 
 def is_cleared_each_epoch(sites: Sequence[Site], name: str) -> bool:
@@ -52,33 +96,6 @@ def without_namesakes(sites: Sequence[Site], attribute: str) -> list[Site]:
 
 def _reads(node: ast.AST, attribute: str) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == attribute
-
-
-def _may_stop(store: Site, sites: Sequence[Site], conditions: Conditions) -> bool:
-    callers = _callers(sites, {store.function})
-    return conditions.may_stop(store) or (bool(callers) and all(map(conditions.may_stop, callers)))
-
-
-def _may_be_reset(sites: Sequence[Site], name: str, conditions: Conditions) -> bool:
-    aliases = {(site.function, alias) for site in sites for alias in _aliases(site, name)}
-    resets = [
-        site
-        for site in sites
-        if releases(site, name) or any(site.function == where and releases(site, alias) for where, alias in aliases)
-    ]
-    resets += _callers(sites, {site.function for site in resets} - {"__init__"})
-    if any(conditions.may_come_true(site) for site in resets if site.function != "__init__"):
-        return True
-    choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
-    return any(
-        (is_fresh(value.body) or is_fresh(value.orelse)) and conditions.may_come_true(site, value.test)
-        for site, value in choices
-        if isinstance(value, ast.IfExp)
-    )
-
-
-def _callers(sites: Sequence[Site], functions: set[str]) -> list[Site]:
-    return [site for site in sites if any(called in functions for called, _ in site.calls())]
 
 
 def _aliases(site: Site, name: str) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gradleak import torch_private
 from gradleak.diagnose import objects
+from gradleak.diagnose.concordance import Concordance
 from gradleak.diagnose.objects import SCALARS, Category, Edge, Link, Shape
 from gradleak.diagnose.source import files_of
 from gradleak.diagnose.tally import Holding, Scales
@@ -73,6 +74,7 @@ class Census:
         """Parents come before their children."""
         self.files = dict.fromkeys(roots.files)
         """The user's source files that were met on the way."""
+        self.code = Concordance(self.files)
         self.scales = Scales(every_graph)
         self._user_code = user_code
         self._queue: deque[Place] = deque()

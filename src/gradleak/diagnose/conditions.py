@@ -1,47 +1,61 @@
-"""What the test of an `if` may do as a run goes on."""
+"""What the test of an `if` may do as a run goes on. It may do anything, unless it has a form that is known not to."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 
 from gradleak.diagnose.source import Site
-from gradleak.diagnose.syntax import last_name, targets_of
+from gradleak.diagnose.syntax import last_name
+from gradleak.diagnose.variables import Lookup, Variables
 
 _BELOW, _ABOVE = (ast.Lt, ast.LtE), (ast.Gt, ast.GtE)
-_COUNTER = re.compile(r"step|epoch|iter|count|seen|batch|calls|idx|index|\b(i|n|t)\b|(\b|_)(n|num)_")
-# `warmup_steps < global_step` has a counter's name on both sides.
-_RUNNING = ("global_step", "current_epoch", "step", "epoch")
 
 
 class Conditions:
-    def __init__(self, sites: Sequence[Site]) -> None:
-        assigned = [(site, one) for site in sites if not site.is_set_up for one in targets_of(site.node)]
-        self._attributes = {one.attr for _, one in assigned if isinstance(one, ast.Attribute)}
-        self._locals = {(site.function, one.id) for site, one in assigned if isinstance(one, ast.Name)}
+    def __init__(self, lookup: Lookup) -> None:
+        self._variables = Variables(lookup)
 
     def may_come_true(self, site: Site, *own_tests: ast.expr) -> bool:
         """Whether a statement that has not run so far may run later. Settings and first-use checks never change."""
-        for term, _ in _terms((*site.guards, *site.passed, *own_tests)):
-            if isinstance(term, (ast.Name, ast.Attribute)):
-                if self._is_variable(term, site):
-                    return True
-            elif not _is_first_use(term):
-                return True
-        return False
+        return not all(
+            self._variables.is_fixed(term, site) or self._is_first_use(term, site)
+            for term, _ in _terms((*site.guards, *site.passed, *own_tests))
+        )
 
     def may_stop(self, site: Site) -> bool:
         """Whether a statement that has run so far may never run again."""
-        return any(
-            _holds_only_early(term, is_negated) if isinstance(term, ast.Compare) else self._is_variable(term, site)
-            for term, is_negated in _terms((*site.guards, *site.passed))
-        )
+        terms = _terms((*site.guards, *site.passed))
+        return not all(self._goes_on_holding(term, is_negated, site) for term, is_negated in terms)
 
-    def _is_variable(self, term: ast.expr, site: Site) -> bool:
+    def _is_first_use(self, term: ast.expr, site: Site) -> bool:
+        """`x is None` or `x == 0`, for an `x` that never comes back to that."""
+        if isinstance(term, ast.Call):
+            return last_name(term.func) in ("hasattr", "isinstance")
+        if not (isinstance(term, ast.Compare) and isinstance(start := term.comparators[0], ast.Constant)):
+            return False
+        if start.value is None:
+            changes = self._variables.changes(term.left, site)
+            return bool(last_name(term.left)) and not any(map(_may_give_none, changes))
+        return start.value == 0 and self._variables.counts_up(term.left, site)
+
+    def _goes_on_holding(self, term: ast.expr, is_negated: bool, site: Site) -> bool:
+        variables = self._variables
+        if variables.is_fixed(term, site) or _is_periodic(term):
+            return True
         if isinstance(term, ast.Name):
-            return (site.function, term.id) in self._locals
-        return isinstance(term, ast.Attribute) and term.attr in self._attributes
+            return False  # A flag that is worked out elsewhere.
+        if isinstance(term, ast.Compare) and len(term.ops) == 1:
+            left, comparison, right = term.left, term.ops[0], term.comparators[0]
+            if isinstance(comparison, (ast.In, ast.NotIn)):
+                return False
+            if isinstance(comparison, (ast.Is, ast.IsNot)):
+                return self._is_first_use(term, site)
+            if isinstance(comparison, (*_BELOW, *_ABOVE)):
+                smaller, larger = (left, right) if isinstance(comparison, _BELOW) != is_negated else (right, left)
+                if variables.is_fixed(smaller, site) and variables.counts_up(larger, site):
+                    return True
+        return not variables.follows_progress(term, site)
 
 
 def _terms(tests: Sequence[ast.expr], is_negated: bool = False) -> Iterator[tuple[ast.expr, bool]]:
@@ -54,23 +68,11 @@ def _terms(tests: Sequence[ast.expr], is_negated: bool = False) -> Iterator[tupl
             yield test, is_negated
 
 
-def _is_first_use(term: ast.expr) -> bool:
-    if isinstance(term, ast.Call):
-        return last_name(term.func) in ("hasattr", "isinstance")
-    if not isinstance(term, ast.Compare) or isinstance(term.left, ast.BinOp):
-        return False
-    value = term.comparators[0]
-    return isinstance(value, ast.Constant) and value.value in (None, 0) and not isinstance(term.ops[0], _BELOW)
+def _is_periodic(term: ast.expr) -> bool:
+    remainder = term.left if isinstance(term, ast.Compare) else term
+    return isinstance(remainder, ast.BinOp) and isinstance(remainder.op, ast.Mod)
 
 
-def _holds_only_early(test: ast.Compare, is_negated: bool) -> bool:
-    """`step < limit`, however it is turned, `epoch in (0, 1)` and `key not in cache`."""
-    sides = [test.left, *test.comparators]
-    for left, comparison, right in zip(sides, test.ops, sides[1:]):
-        if isinstance(comparison, (ast.In, ast.NotIn)):
-            return True
-        if isinstance(comparison, (*_BELOW, *_ABOVE)):
-            smaller, larger = (left, right) if isinstance(comparison, _BELOW) != is_negated else (right, left)
-            if _COUNTER.search(ast.unparse(smaller)) and last_name(larger) not in _RUNNING:
-                return True
-    return False
+def _may_give_none(change: Site) -> bool:
+    is_computed = isinstance(change.node, ast.FunctionDef)
+    return is_computed or any(isinstance(part, ast.Constant) and part.value is None for part in change.parts())

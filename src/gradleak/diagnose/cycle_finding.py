@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 
 from gradleak import torch_private
-from gradleak.diagnose import objects, source
+from gradleak.diagnose import objects, source, stores
 from gradleak.diagnose.cycles import SAVED, Cycle, Loop
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
 from gradleak.diagnose.objects import Link
@@ -82,7 +82,7 @@ def _assignment(methods: list[types.FunctionType], loop: Loop) -> Site | None:
     hint = str(loop.route[0].key) if loop.route and isinstance(loop.route[0].key, str) else ""
     # A helper of the Function's may make the assignment.
     nearby = source.sites([method.__code__.co_filename for method in methods], loop.attribute)
-    return source.storing_site(inside, loop.attribute, hint=hint) or source.storing_site(nearby, loop.attribute)
+    return stores.storing_site(inside, loop.attribute, hint=hint) or stores.storing_site(nearby, loop.attribute)
 
 
 def _users_part(loop: Loop) -> Site | None:
@@ -92,13 +92,13 @@ def _users_part(loop: Loop) -> Site | None:
             following = loop.route[index + 1 : index + 2]
             hint = following[0].key if following and isinstance(following[0].key, str) else ""
             nearby = source.sites_sharing(hop.holder, hop.key[1])
-            return source.storing_site(nearby, hop.key[1], hint=hint)
+            return stores.storing_site(nearby, hop.key[1], hint=hint)
     return None
 
 
 def _backward_releases(function: type, attribute: str) -> bool:
     inside = [site for method in _methods(function, ("backward",)) for site in source.sites_in(method)]
-    return any(source.releases(site, attribute) for site in inside)
+    return any(stores.releases(site, attribute) for site in inside)
 
 
 def _collector_note(cycles: list[Cycle]) -> str:

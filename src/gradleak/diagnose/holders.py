@@ -18,7 +18,8 @@ from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
 from gradleak.diagnose.changes import Accounts, Record, changes, records_of
 from gradleak.diagnose.graph_cost import graph_cost
-from gradleak.diagnose.holder_finding import Holder, holder_case, holds_logged_values, is_hook_registry
+from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, with_numbered_attributes
+from gradleak.diagnose.holder_finding import holder_case
 from gradleak.diagnose.lead import Case, Lead
 from gradleak.diagnose.tally import Tally
 from gradleak.diagnose.trail import Trail
@@ -146,6 +147,7 @@ class Holders:
         return self._trends.kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
 
     def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
+        holder = with_numbered_attributes(holder, census)
         if not trails[0].holds_graph:
             return holder_case(holder, None, census)
         # The items of a short container have places of their own.

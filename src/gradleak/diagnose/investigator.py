@@ -176,14 +176,17 @@ class Investigator:
             confirmed = verdicts.over_budget(finding, pressure) if pressure else replace(finding, confirmed=True)
             outcome.findings[lead.key] = confirmed
             return
-        outcome.findings[lead.key] = verdicts.suspected(finding, self._options.max_growth)
+        longest_wait = verdicts.PATIENCES_PER_EPOCH * patience
+        outcome.findings[lead.key] = verdicts.suspected(
+            finding, self._options.max_growth, longest_wait * case.is_trimmed
+        )
         outcome.longest_pause = max(outcome.longest_pause, streak.pause_allowed)
         if finding.kind == "retained_graph":
             outcome.awaits_epoch_end |= file.epoch_seen_at == math.inf
             if file.epoch_seen_at == progress.step:
                 outcome.look_at(progress.step + 1)
-            if (very_long := streak.since + verdicts.PATIENCES_PER_EPOCH * patience) > progress.step:
-                outcome.look_at(very_long)
+            if streak.since + longest_wait > progress.step:
+                outcome.look_at(streak.since + longest_wait)
 
     def _will_fit(self, lead: Lead) -> bool:
         if lead.steps_to_full == math.inf:

@@ -1,28 +1,27 @@
-"""Finds the line of source that stores a thing, by reading the code and never running it."""
+"""The user's source as statements. It is read, and never run."""
 
 from __future__ import annotations
 
 import ast
+import itertools
 import linecache
 import os
 import types
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Callable
 
 from gradleak.diagnose import objects
-from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
+from gradleak.diagnose.syntax import last_name
 from gradleak.diagnose.user_code import is_library_file
 
-_MOST_FILES = 300
+MOST_FILES = 300
 _MOST_PARSED = 20
 _LONGEST_LINE = 160
-_ADDS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "put_nowait", "push"}
-_EMPTIES = {"clear", "reset", "zero_", "detach_"}
-_TRIMS = {"pop", "popleft", "popitem", "remove"}
-_HEAP_TRIMS = {"heappop", "heappushpop", "heapreplace"}
 _SET_UP = {"__init__", "setup", "reset", "<module>"}
+# Stands for the test of an `except` or a `case`.
+_UNFORESEEN = ast.Call(ast.Name("unforeseen"), [], [])
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,12 @@ class Site:
 
     file: str
     node: ast.stmt
-    owner: str | None
-    function: str
-    guards: tuple[ast.expr, ...]
+    owner: str | None = None
+    function: str = "<module>"
+    parameters: frozenset[str] = frozenset()
+    guards: tuple[ast.expr, ...] = ()
     """The tests of the blocks around it."""
-    passed: tuple[ast.expr, ...]
+    passed: tuple[ast.expr, ...] = ()
     """What must be true to get past the early returns above it."""
 
     @property
@@ -54,7 +54,7 @@ class Site:
         """The statement's own expressions, without those of any block under it."""
         yield self.node
         for child in ast.iter_child_nodes(self.node):
-            if not isinstance(child, (ast.stmt, ast.ExceptHandler)):
+            if not _is_block_or_statement(child):
                 yield from ast.walk(child)
 
     def calls(self) -> Iterator[tuple[str | None, ast.Call]]:
@@ -93,23 +93,27 @@ def plain_function(member: Any) -> types.FunctionType | None:
 
 def sites(files: Iterable[str], word: str) -> Iterator[Site]:
     """Every statement in those of `files` that contain `word`."""
-    parsed = 0
-    for file in list(dict.fromkeys(files))[:_MOST_FILES]:
-        was_cached = file in linecache.cache
-        text = "".join(linecache.getlines(file))
-        if word not in text:
-            if not was_cached:
-                linecache.cache.pop(file, None)
-            continue
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            continue  # The file has been edited since it was imported.
-        yield from _statements(file, tree)
-        if (parsed := parsed + 1) >= _MOST_PARSED:
-            return
+    texts = ((file, text_of(file)) for file in list(dict.fromkeys(files))[:MOST_FILES])
+    for file, text in itertools.islice(((file, text) for file, text in texts if word in text), _MOST_PARSED):
+        yield from parse(file, text)
+
+
+def text_of(file: str) -> str:
+    was_cached = file in linecache.cache
+    text = "".join(linecache.getlines(file))
+    if not was_cached:
+        linecache.cache.pop(file, None)
+    return text
+
+
+def parse(file: str, text: str) -> Iterator[Site]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return iter(())  # The file has been edited since it was imported.
+    return _statements(tree, Site(file, ast.Pass()))
 
 
 def sites_in(function: types.FunctionType) -> list[Site]:
@@ -130,103 +134,35 @@ def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
     return found
 
 
-def _statements(
-    file: str,
-    parent: ast.AST,
-    owner: str | None = None,
-    function: str = "<module>",
-    outer: tuple[ast.expr, ...] = (),
-    passed: tuple[ast.expr, ...] = (),
-) -> Iterator[Site]:
+def _statements(parent: ast.AST, around: Site) -> Iterator[Site]:
+    passed = around.passed
     for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.expr):
+        if not _is_block_or_statement(node):
             continue
-        guards = outer
+        guards = around.guards
         if isinstance(parent, (ast.If, ast.While)):
             guards += (ast.UnaryOp(ast.Not(), parent.test) if node in parent.orelse else parent.test,)
+        elif not isinstance(node, ast.stmt):
+            guards += (_UNFORESEEN,)
+        site = Site(around.file, node, around.owner, around.function, around.parameters, guards, passed)  # type: ignore[arg-type]
         if isinstance(node, ast.stmt):
-            yield Site(file, node, owner, function, guards, passed)
+            yield site
         if isinstance(node, ast.ClassDef):
-            yield from _statements(file, node, node.name)
+            yield from _statements(node, Site(site.file, node, node.name))
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            yield from _statements(file, node, owner, node.name)
-        else:
-            yield from _statements(file, node, owner, function, guards, passed)
+            names = frozenset(one.arg for one in (*node.args.args, *node.args.kwonlyargs))
+            yield from _statements(node, Site(site.file, node, site.owner, node.name, names - {"self", "cls"}))
+        elif hasattr(node, "body") or hasattr(node, "cases"):
+            yield from _statements(node, site)
         if isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Return, ast.Continue)):
             passed += (ast.UnaryOp(ast.Not(), node.test),)
+
+
+def _is_block_or_statement(node: ast.AST) -> bool:
+    return isinstance(node, ast.stmt) or (hasattr(node, "body") and not isinstance(node, ast.expr))
 
 
 def best(candidates: Iterable[Site], score: Callable[[Site], float]) -> Site | None:
     """The first site with the highest score, if any is above zero."""
     top, site = max(((score(site), site) for site in candidates), key=lambda pair: pair[0], default=(0, None))
     return site if top > 0 else None
-
-
-def storing_site(
-    candidates: Iterable[Site], name: str, hint: str = "", owners: Sequence[str] = (), parent: str | None = None
-) -> Site | None:
-    """The statement most likely to add to `name`. It prefers those that mention `hint`, or spell `parent.name`.
-
-    `owners` are the classes that `name` is an attribute of, if it is one.
-    """
-
-    def score(site: Site) -> float:
-        is_local = any(isinstance(target, ast.Name) and target.id == name for target in targets_of(site.node))
-        strength = 0 if owners and is_local else _store_strength(site, name)
-        if not strength:
-            return 0
-        is_hinted = bool(hint and hint in f"{site.function} {site.text}")
-        is_of_owner = site.owner in owners or f"{parent}.{name}" in site.text
-        return strength + 3 * (not site.is_set_up) + 0.5 * is_hinted + 0.75 * is_of_owner
-
-    return best(candidates, score)
-
-
-def stores_in_loop(site: Site, name: str) -> bool:
-    return _store_strength(site, name) >= 3 and not site.is_set_up
-
-
-def adding_site(candidates: Iterable[Site], name: str) -> Site | None:
-    """A statement that certainly adds to `name`."""
-    return best(candidates, lambda site: _store_strength(site, name) >= 4)
-
-
-def creating_site(candidates: Iterable[Site], name: str) -> Site | None:
-    return best(candidates, lambda site: _store_strength(site, name) * site.is_set_up)
-
-
-def _store_strength(site: Site, name: str) -> float:
-    node = site.node
-    if any(holder_name(target) == name for target in targets_of(node)):
-        value = getattr(node, "value", None)
-        if is_fresh(value):
-            return 0.5
-        grows = isinstance(node, ast.AugAssign) or any(isinstance(one, ast.Subscript) for one in targets_of(node))
-        return 4.25 if grows or (value is not None and mentions(value, name)) else 3.5
-    for method, call in site.calls():
-        receiver = holder_name(call.func.value) if isinstance(call.func, ast.Attribute) else None
-        if receiver == name and method and method not in _EMPTIES and (method in _ADDS or method.endswith("_")):
-            return 4 if any(map(is_fresh, call.args)) else 4.25
-        if method == name or (method in ("next", "setattr") and mentions(call, name)):
-            return 3
-    return 0.25 if any(last_name(part) == name for part in site.parts()) and not releases(site, name) else 0
-
-
-def releases(site: Site, name: str) -> str | None:
-    node = site.node
-    if isinstance(node, ast.Delete) and any(holder_name(target) == name for target in node.targets):
-        return "trim"
-    for method, call in site.calls():
-        if method in _HEAP_TRIMS and call.args and holder_name(call.args[0]) == name:
-            return "trim"
-        if isinstance(call.func, ast.Attribute) and holder_name(call.func.value) == name:
-            if method in _TRIMS:
-                return "trim"
-            if method in _EMPTIES:
-                return "empty"
-    if isinstance(node, ast.Assign) and any(last_name(target) == name for target in targets_of(node)):
-        if isinstance(node.value, ast.Subscript) and mentions(node.value.value, name):
-            return "trim"
-        if any(map(is_fresh, node.value.elts if isinstance(node.value, ast.Tuple) else [node.value])):
-            return "empty"
-    return None

@@ -96,10 +96,12 @@ def _horizon(lead: Lead, case: Case, progress: Progress) -> float:
     return min(lead.steps_to_full, progress.epoch_steps_left if lets_go else math.inf)
 
 
-def suspected(finding: Finding, max_growth: int | None) -> Finding:
+def suspected(finding: Finding, max_growth: int | None, steps_to_wait: int = 0) -> Finding:
+    """`steps_to_wait` is how long a holder of graphs that seems bounded is given to show it."""
     condition = f"it grows past {units.size(max_growth)}" if max_growth else "it is about to exhaust memory"
     if finding.kind == "retained_graph":
-        condition = f"the graphs are still held after an epoch's end, or {condition}"
+        wait = f" and {steps_to_wait:,} batches (the source may bound it)" if steps_to_wait else ""
+        condition = f"the graphs are still held after an epoch's end{wait}, or {condition}"
     note = f"Only suspected. It is confirmed if {condition}, and withdrawn if it levels off."
     return replace(finding, notes=(*finding.notes, note))
 

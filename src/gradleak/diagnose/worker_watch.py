@@ -7,7 +7,7 @@ from functools import partial
 from torch.utils.data import Dataset
 
 from gradleak.detect.streak import Interval, Streak
-from gradleak.diagnose import objects, source
+from gradleak.diagnose import objects, source, stores
 from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.lead import Case, Lead
 from gradleak.measure.workers import Workers, read_workers
@@ -68,7 +68,7 @@ def _describe(census: Census, streak: Streak) -> Case | None:
     if largest is not None and largest.tally.python_bytes >= streak.gained / 8:
         assert largest.name is not None
         files = source.files_of(type(_data_set_of(largest)))
-        site = source.creating_site(source.sites(files, largest.name), largest.name)
+        site = stores.creating_site(source.sites(files, largest.name), largest.name)
         culprit, summary = largest.path, f"Loader workers copy {largest.path} as they read it"
         why = (
             f"It holds {largest.items:,} Python objects ({units.size(largest.tally.python_bytes)}). Reading one "
@@ -107,6 +107,6 @@ def _filled_by_reading(census: Census) -> tuple[source.Site | None, str | None]:
             shapes = census.scales.shapes
             reading = [site for site in source.sites(source.files_of(type(place.obj)), "") if site.function in _READERS]
             for name, value in objects.attributes(place.obj, shapes.of(place.obj)).items():
-                if shapes.of(value).container and (site := source.adding_site(reading, name)):
+                if shapes.of(value).container and (site := stores.adding_site(reading, name)):
                     return site, f"{place.path}.{name}"
     return None, None

@@ -1,0 +1,108 @@
+"""What the user's source says about a holder: the line that fills it, and whether anything bounds it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+import types
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from gradleak.diagnose import objects, source, stores
+from gradleak.diagnose.bounds import Bounds, without_namesakes
+from gradleak.diagnose.census import Census, Place
+from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
+from gradleak.diagnose.source import Site
+from gradleak.diagnose.user_code import is_library_file
+
+
+class Origin(NamedTuple):
+    """The line that fills a holder."""
+
+    site: Site | None = None
+    name: str = ""
+    """What that line calls the holder."""
+    nearby: Sequence[Site] = ()
+    """The statements that use that name."""
+    is_attribute: bool = False
+
+
+def origin_of(holder: Holder, census: Census) -> Origin:
+    place = holder.place
+    if holder.stem:
+        return Origin(source.best(census.code.sites("setattr"), partial(_sets_attribute, holder.stem)))
+    if is_hook_registry(place):
+        return Origin(_hook_site(place, census))
+    if holds_logged_values(place):
+        return Origin(source.best(census.code.sites("log"), _logs_a_built_name))
+    if holder.is_pyplot:
+        makers = ("subplots", "figure")
+        found = source.sites(census.files, "pyplot")
+        return Origin(source.best(found, lambda site: any(name in makers for name, _ in site.calls())))
+    if objects.is_lru_cache(place.obj) and (cached := source.plain_function(vars(place.obj).get("__wrapped__"))):
+        return Origin(next(iter(source.sites_in(cached)), None))
+    named = [one for one in place.ancestry() if one.name]
+    fallback = Origin()
+    # The deepest name on the path that the user's code stores to. A root counts only if there is no other.
+    for one in [one for one in named if one.parent] or named:
+        name = str(one.name)
+        nearby = _sites_about(one, census)
+        made = type(place.obj) is itertools.cycle and stores.creating_site(nearby, name)
+        hint = "val" if holder.phase == "validation" else "train"
+        is_attribute = bool(one.parent) and one.path.endswith(f".{name}")
+        owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
+        parent = one.parent.name if one.parent else None
+        site = made or stores.storing_site(nearby, name, hint, owners if is_attribute else (), parent)
+        if site and (made or stores.stores_in_loop(site, name)):
+            return Origin(
+                site, name, [other for other in nearby if one.parent or other.file == site.file], is_attribute
+            )
+        if site and not fallback.site:
+            fallback = Origin(site, name, nearby, is_attribute)
+    return fallback
+
+
+def seems_bounded(holder: Holder, origin: Origin, census: Census) -> bool:
+    bounds, name = Bounds(census.code.sites), origin.name
+    nearby = without_namesakes(origin.nearby, name) if origin.is_attribute else origin.nearby
+    owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
+    return (
+        bounds.is_trimmed(nearby, name, origin.site, has_slots=not holder.is_chain)
+        or any(bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners)
+        or census.code.is_partial
+    )
+
+
+def _sets_attribute(stem: str, site: Site) -> bool:
+    return stem in site.text and any(name == "setattr" for name, _ in site.calls())
+
+
+def _sites_about(place: Place, census: Census) -> list[Site]:
+    if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
+        return source.sites_sharing(place.parent.obj, str(place.name))
+    bases = objects.lineage(type(place.parent.obj)) if place.parent else ()
+    files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
+    owners = {objects.name_of(base) for base in bases}
+    found = census.code.sites(str(place.name), files)
+    is_known = bool(files) or place.parent is None
+    # `self.name` in some other class is some other thing.
+    return [site for site in found if not (is_known and site.owner not in owners and f"self.{place.name}" in site.text)]
+
+
+def _hook_site(place: Place, census: Census) -> Site | None:
+    hook = source.plain_function(place.newest)
+    files = [hook.__code__.co_filename] if hook and not is_library_file(hook.__code__.co_filename) else []
+
+    def score(site: Site) -> float:
+        if not any(name and re.fullmatch(r"register_\w*hook", name) for name, _ in site.calls()):
+            return 0
+        is_this_hook = hook and (hook.__name__ in site.text or hook.__code__.co_firstlineno == site.node.lineno)
+        return 1 + 2 * bool(is_this_hook) + (site.function != "__init__")
+
+    return source.best(source.sites([*files, *census.files], "register_"), score)
+
+
+def _logs_a_built_name(site: Site) -> bool:
+    return any(name == "log" and isinstance(call.args[0], ast.JoinedStr) for name, call in site.calls() if call.args)
