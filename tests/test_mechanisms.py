@@ -205,13 +205,18 @@ def test_a_container_inside_a_library_is_named(monkeypatch):
     assert only(watch(InLibrary(), 100)).culprit == "torch.nn.functional.stash"
 
 
-@pytest.mark.parametrize("job", [InLibrary, TensorHook])
+class ObjectsInLibrary(Job):
+    def after(self, loss, hidden):
+        torch.nn.functional.stash.append([[] for _ in range(1_000)])
+
+
+@pytest.mark.parametrize("job", [InLibrary, ObjectsInLibrary, TensorHook])
 def test_a_release_in_the_middle_of_a_search_does_not_hide_the_leak(job, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
 
     class Releases(job):
         def prepare(self):
-            self.ballast = [torch.ones(10_000) for _ in range(5_000)]
+            self.ballast = [[torch.ones(10_000), *([] for _ in range(50))] for _ in range(5_000)]
 
         def on_train_batch_start(self, batch, batch_idx):
             if self.batches_seen == 17:

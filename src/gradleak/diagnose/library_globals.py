@@ -31,6 +31,10 @@ class LibraryGlobals:
         self._lengths: dict[int, int] | None = None
         self._followed: list[_Address] = []
 
+    @property
+    def has_baseline(self) -> bool:
+        return self._lengths is not None
+
     def look(self) -> bool:
         """Compare lengths with the last look's. Returns whether there is anything new to follow."""
         lengths: dict[int, int] = {}

@@ -26,13 +26,17 @@ class Unreached:
         self.orphans = Orphans(patience)
         self.is_busy = False
         """Whether the last search left something that the next one should follow up."""
-        self.is_half_done = False
-        """The first search for unexplained tensors is only a baseline. The collector may then free old garbage and
-        hide the trend for a while, so the second does not wait for one."""
+        self._owes_scan = self._owes_look = False
         self._patience = patience
         self._searched_at: list[int] = []
         self._not_before = 0.0
         self._proofs: dict[tuple[str, int], Case | None] = {}
+
+    @property
+    def is_half_done(self) -> bool:
+        """A first scan or look is only a baseline. The collector may then free old garbage and hide the trend for a
+        while, so the second does not wait for one."""
+        return self._owes_scan or self._owes_look
 
     def searches_since(self, step: int) -> int:
         return sum(at >= step for at in self._searched_at)
@@ -40,22 +44,23 @@ class Unreached:
     def search(
         self, census: Census, progress: Progress, rising: Mapping[str, Growth], unexplained: bool, urgent: bool
     ) -> None:
-        is_second, self.is_half_done = self.is_half_done, False
-        unexplained |= is_second
+        unexplained |= self._owes_look
         began = min((growth.since for growth in rising.values()), default=progress.step)
         newest = max((growth.since for growth in rising.values()), default=0)
         is_new_growth = unexplained and self.searches_since(newest) < 2
-        if not (urgent or self.is_busy or is_new_growth or progress.step >= self._not_before):
+        if not (urgent or self.is_busy or self.is_half_done or is_new_growth or progress.step >= self._not_before):
             return
         start = time.perf_counter()
         # A scan reads every object in the process, and can find only tensors.
-        if urgent or is_second or "tensors" in rising or self.orphans.growing():
+        if urgent or self._owes_scan or "tensors" in rising or self.orphans.growing():
             self.orphans.scan(census, progress.step, progress.validations, began)
-            self.is_half_done = unexplained and self.orphans.scans == 1
+            self._owes_scan = self.orphans.scans == 1
         cost = time.perf_counter() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
         proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile))]
-        follows_library = unexplained and not proven and self.library.look()
+        looks = unexplained and not proven
+        self._owes_look = looks and not self.library.has_baseline
+        follows_library = looks and self.library.look()
         unsettled = [
             pile.streak
             for pile in self.orphans.growing()
@@ -65,7 +70,6 @@ class Unreached:
             follows_library
             or self.is_half_done
             or len(self._searched_at) < 2
-            or (self.orphans.scans == 1 and "tensors" in rising)
             or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
         )
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0
