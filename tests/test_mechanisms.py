@@ -15,6 +15,7 @@ from mechanisms import (
 )
 from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, run_python, watch
 from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
 from gradleak import Report, torch_private
 from gradleak.detect.trends import Trends
@@ -183,6 +184,38 @@ def test_a_chain_behind_a_sliding_window_is_found():
 
     finding = only(watch(Window(), 400))
     assert (finding.kind, finding.culprit) == ("retained_graph", "pl_module.kept")
+
+
+@pytest.mark.parametrize(("job", "culprit"), [(TensorHook, "hook damp"), (LossList, "pl_module.kept")])
+def test_a_holder_of_only_the_last_step_neither_hides_the_leak_nor_takes_the_blame(job, culprit):
+    class KeepsTheLast(job):
+        def after(self, loss, hidden):
+            super().after(loss, hidden)
+            self.latest = hidden
+
+    assert only(watch(KeepsTheLast(), 60)).culprit == culprit
+
+
+def test_the_state_of_a_metric_is_named():
+    class Spread(Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("embeddings", default=[])
+
+        def update(self, embedding):
+            self.embeddings.append(embedding.detach())
+
+        def compute(self):
+            return len(self.embeddings)
+
+    class Measures(Job):
+        def prepare(self):
+            self.spread = Spread()
+
+        def after(self, loss, hidden):
+            self.spread.update(hidden)
+
+    assert only(watch(Measures(), 60)).chain[:2] == ("pl_module.spread", "embeddings")
 
 
 def test_a_leak_that_slows_down_is_still_named():

@@ -30,6 +30,7 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         notes, fix = [describe_cost(cost, own_bytes)], graph_fix(holder, cost)
         chain: tuple[str, ...] = (
             holder.culprit,
+            *_state_name(holder),
             "grad_fn",
             "every earlier step" if holder.is_chain else "each step's graph",
         )
@@ -40,7 +41,7 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         notes = [f"Each step adds {units.size(own_bytes)}{count} on {device}."]
         note, fix = growth_advice(holder)
         notes += [note] * bool(note)
-        chain = (holder.culprit, _contents(holder))
+        chain = (holder.culprit, *_state_name(holder), _contents(holder))
     finding = Finding(
         kind=kind,
         culprit=holder.culprit,
@@ -62,6 +63,13 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         is_trimmed=cost is not None and seems_bounded(holder, origin, census),
         is_cleared_each_epoch=is_cleared_each_epoch(origin.nearby, origin.name),
     )
+
+
+def _state_name(holder: Holder) -> list[str]:
+    """A metric is reset as a whole, and so is the culprit. This is the part of it that grows."""
+    inner = holder.places[0]
+    is_metric = objects.is_from(type(holder.place.obj), "torchmetrics")
+    return [inner.path.removeprefix(f"{holder.culprit}.")] if is_metric and inner is not holder.place else []
 
 
 def _contents(holder: Holder) -> str:

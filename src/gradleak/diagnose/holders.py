@@ -17,7 +17,7 @@ from gradleak.detect.trends import Trends
 from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
 from gradleak.diagnose.changes import Accounts, Record, changes, records_of
-from gradleak.diagnose.graph_cost import graph_cost
+from gradleak.diagnose.graph_cost import graph_cost, may_span_steps
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, with_numbered_attributes
 from gradleak.diagnose.holder_finding import holder_case
 from gradleak.diagnose.lead import Case, Lead
@@ -110,16 +110,16 @@ class Holders:
                 rate.add(trail.per_step())
             first = max(trails, key=lambda trail: trail.streak.span if trail.streak else 0)
             assert first.streak is not None
-            if not self._is_borne_out(first, first.streak, rate):
-                continue
             streak = first.streak
+            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
+            if not self._is_borne_out(first, streak, rate) or self._is_bystander(first, streak, trails, held):
+                continue
             # The last batch, or its activations, are as large as the batches have become.
             follows_batch = (
                 not (first.holds_graph or members[0].per_item or first.has_witnesses)
                 and rate.cpu_bytes + rate.gpu_bytes > 0
             )
             is_workload = follows_batch and self._trends.workload_grew(streak.since, streak.last_rise)
-            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
             holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, held)
             leads.append(
                 Lead(
@@ -146,6 +146,17 @@ class Holders:
         middle = (streak.since + streak.last_rise) // 2
         return self._trends.kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
 
+    def _is_bystander(self, first: Trail, streak: Streak, trails: list[Trail], held: list[Tensor]) -> bool:
+        """Settled early, as a lead with a graph is taken to explain all growth, and would hide the true holder."""
+        if not (first.holds_graph and first.is_chain) or first.is_proven_chain:
+            return False
+        if streak.rises < 2:
+            return first.is_bystander
+        first.is_proven_chain = may_span_steps(list(filter(has_graph, held))[:_MOST_HEADS_WEIGHED], self._timeline)
+        for trail in () if first.is_proven_chain else trails:
+            trail.dismiss()
+        return not first.is_proven_chain
+
     def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
         holder = with_numbered_attributes(holder, census)
         if not trails[0].holds_graph:
@@ -155,9 +166,8 @@ class Holders:
         heads = [tensor for place in below for tensor in place.tensors if has_graph(tensor)][:_MOST_HEADS_WEIGHED]
         cost = graph_cost(heads, self._timeline, census.scales.storages)
         if holder.is_chain and not cost.spans_steps and not cost.capped:
-            # It has one step's graph at a time. Someone else keeps the earlier ones.
             for trail in trails:
-                trail.release()
+                trail.dismiss()
             return None
         return holder_case(holder, cost, census)
 

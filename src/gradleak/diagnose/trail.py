@@ -33,6 +33,9 @@ class Trail:
         self.holds_graph = False
         self.is_chain = False
         """One tensor whose history grows, and not a growing number of tensors."""
+        self.is_bystander = False
+        """It seemed to be a chain, but has one step's graph at a time. Someone else keeps the earlier ones."""
+        self.is_proven_chain = False
         self.has_witnesses = False
         self.kept_its_items = False
         self.longest_released = -1
@@ -88,7 +91,11 @@ class Trail:
     def release(self) -> None:
         if self.streak:
             self.longest_released = max(self.longest_released, self.streak.span)
-        self.streak, self._witnesses = None, []
+        self.streak, self._witnesses, self.is_proven_chain = None, [], False
+
+    def dismiss(self) -> None:
+        self.release()
+        self.is_bystander = True
 
     def per_step(self) -> Tally:
         assert self.streak is not None
