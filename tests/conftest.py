@@ -1,13 +1,24 @@
 import gc
 import logging
 import os
+import sys
 
 import pytest
 import torch
+import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
 
 torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def pytest_configure(config):
+    """The monitor reads the whole process, so each test gets one with no heap, garbage or leak from the others."""
+    config.option.forked |= sys.platform == "linux" and not torch.cuda.is_available() and not config.option.usepdb
+
+
+def pytest_collection_finish():
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)
