@@ -85,13 +85,39 @@ class Engine:
         self._batches_since_review = self._reviewed_at = self._skipped = 0
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
+        self._steady: dict[str, float] | None = None
+        self._steady_until = self._sampled_at = 0
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         """Call it when a batch has finished. Returns its sample."""
-        progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
-        step = progress.step = progress.step + 1
+        step = self.progress.step = self.progress.step + 1
         self._batches_since_review += 1
-        sample = self.sampler.finish_batch(batch, is_logged, is_review=step >= self._schedule.due)
+        steady, sampler = self._steady, self.sampler
+        # A step leaves the processor's caches cold, so most of a sample's cost is the code that it passes through.
+        if steady and step < self._steady_until and not is_logged and sampler.repeats(steady):
+            sample = {**steady, "position": position}
+            self.history.add(sample)
+            self._timeline.add(step, sampler.graph.boundary)  # type: ignore[union-attr]
+            return sample
+        self._end_repeats(step - 1)
+        sample = self._take_sample(step, batch, position, is_logged)
+        self._judge_sample(step, sample)
+        self._expect_repeats(step, sample)
+        return sample
+
+    def _end_repeats(self, last_step: int) -> None:
+        steady, self._steady = self._steady, None
+        if steady and last_step > self._sampled_at:
+            self._trends.hold(steady, last_step - self._sampled_at)
+
+    def _expect_repeats(self, step: int, sample: dict[str, float]) -> None:
+        steady, self._sampled_at = self.sampler.steady_part(sample), step
+        if steady and self._outcome == Outcome() and not (self._cycles.findings or self.is_exhaustive):
+            self._steady, self._steady_until = steady, self._schedule.next_look(step)
+
+    def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
+        progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
+        sample = sampler.finish_batch(batch, is_logged, is_review=step >= self._schedule.due)
         progress.step_seconds = self.sampler.step_seconds
         self._trends.add(step, sample)
         has_functions = self._charted_functions or sampler.live_functions or (graph and graph.functions_seen)
@@ -106,13 +132,16 @@ class Engine:
                 say(f"gradleak: the graph is too deep to walk safely, so from step {step} its counts are lower bounds.")
             for name in self._cycles.see(sampler.live_functions) if has_functions else ():
                 self._faults.run("the diagnosis", self._attend_function, name)
+        return sample
+
+    def _judge_sample(self, step: int, sample: dict[str, float]) -> None:
         if step % self._schedule.short_gap == 0:
             rising = self._trends.rising(math.ceil(self._options.patience / 2))
             self._schedule.see_trends(step, rising, self.docket.has_suspects())
         if (pressure := self._budget.pressure(sample, self._trends)) is not None:
-            self._refresh(progress)
-            if self._answer(pressure, step, progress.steps_left):
-                return sample
+            self._refresh(self.progress)
+            if self._answer(pressure, step, self.progress.steps_left):
+                return
         # A census allocates enough to set off the collector, which would erase the cycles of the first steps.
         if step >= self._schedule.due and not (step <= _EVIDENCE_STEPS and self._cycles.is_gathering_evidence()):
             if self._can_skip_census():
@@ -120,7 +149,6 @@ class Engine:
                 self._schedule.census_taken(step, has_leads=False)
             else:
                 self._review()
-        return sample
 
     def epoch_ended(self, step: int) -> None:
         self.progress.last_epoch_end = step
@@ -214,6 +242,7 @@ class Engine:
         is_post_mortem: bool = False,
     ) -> None:
         progress, graph = self.progress, self.sampler.graph
+        self._end_repeats(progress.step)
         self._refresh(progress)
         occasion = Occasion(
             progress,

@@ -20,6 +20,10 @@ class Faults:
         self._in_a_row: dict[str, int] = {}
         self._warned: set[str] = set()
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._warned)
+
     def run(self, part: str, action: Callable[..., _T], *args: object) -> _T | None:
         failures = self._in_a_row.get(part, 0) if self._in_a_row else 0
         if failures >= _TRIES:

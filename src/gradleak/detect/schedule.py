@@ -27,6 +27,12 @@ class Schedule:
         self._gap = self.short_gap if has_leads else min(2 * self._gap, _LONGEST_GAP * self._patience)
         self.due = step + math.ceil(self._gap)
 
+    def next_look(self, step: int) -> int:
+        """The next step that needs a whole sample, however steady the run is."""
+        is_early = step < 2 * self._patience
+        gap = math.ceil(self._patience / 10) if is_early else self.short_gap
+        return min(self.due, step + gap, step - step % self.short_gap + self.short_gap)
+
     def hurry(self, step: float) -> None:
         if step < self.due:
             self.due = math.ceil(step)

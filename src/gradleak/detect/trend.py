@@ -53,6 +53,11 @@ class Floor:
         steps.append(step)
         values.append(value)
 
+    def hold(self, steps: int) -> None:
+        """The last value has stood for so many more steps."""
+        self._steps[-1] += steps
+        self._mean_drop *= (1 - 1 / _NOISE_MEMORY) ** steps
+
     def _thin(self, now: int) -> None:
         kept = [0]
         for index, step in enumerate(self._steps):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gradleak.detect.trend import Floor, Growth
@@ -44,6 +44,12 @@ class Trends:
         self._pending.append((step, sample))
         if len(self._pending) >= _MOST_PENDING:
             self._work_in()
+
+    def hold(self, measures: Iterable[str], steps: int) -> None:
+        """These measures of the last sample have kept their values for so many more steps."""
+        floors = self.floors
+        for name in floors.keys() & measures:
+            floors[name].hold(steps)
 
     @property
     def floors(self) -> dict[str, Floor]:

@@ -106,6 +106,14 @@ class GraphCounter:
         """Leave the nodes made since the last batch, by validation for one, out of the next count."""
         self._created_from = torch_private.next_sequence_number()
 
+    def repeats(self, created: float, alive: float) -> bool:
+        """Finish a batch that was not walked, if it has these counts."""
+        boundary = torch_private.next_sequence_number()
+        if boundary - self._created_from != created or self.marks_alive() != alive:
+            return False
+        self.boundary = self._created_from = boundary
+        return True
+
     def finish_batch(self) -> dict[str, float]:
         self._batches += 1
         self.boundary = torch_private.next_sequence_number()

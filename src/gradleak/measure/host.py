@@ -18,6 +18,7 @@ class Resident:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
+        self._text, self._figures = b"", (0, 0, 0)
         try:
             # A tenth of psutil's cost, on a path that runs every batch.
             self._statm: int | None = os.open("/proc/self/statm", os.O_RDONLY)
@@ -28,9 +29,11 @@ class Resident:
         if self._statm is None:
             rss = self._process.memory_info().rss
             return rss, rss, rss
-        _, pages, shared, _, _, data, _ = os.pread(self._statm, 128, 0).split()
-        rss = int(pages) * mmap.PAGESIZE
-        return rss, rss - int(shared) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE
+        if (text := os.pread(self._statm, 128, 0)) != self._text:
+            _, pages, shared, _, _, data, _ = text.split()
+            rss = int(pages) * mmap.PAGESIZE
+            self._text, self._figures = text, (rss, rss - int(shared) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE)
+        return self._figures
 
     def close(self) -> None:
         if self._statm is not None:

@@ -52,6 +52,10 @@ class Memory:
         self._gpu_unclaimed = 0.0
         self._host_excursion, self._gpu_excursion = _Excursion(), _Excursion()
         self._samples = 0
+        self._peak_due = _START_UP_SAMPLES
+        self._heap_climbs = self._python_climbs = False
+        self._resident_figures: tuple[int, int, int] | None = None
+        self._gpu_figures: dict[str, int] | None = None
         self._last_python = self._highest_heap = 0, 0
         self._sample: dict[str, float] = {}
 
@@ -59,25 +63,38 @@ class Memory:
         """Call it before any sample of an accelerator has been taken."""
         self.device, self._allocator = str(device), allocator_for(device)
 
-    def read(self, step_seconds: float, logged: bool, is_review: bool = False) -> dict[str, float]:
-        """Bytes by measure. What cannot be measured, or is not due, is left out."""
-        self._samples += 1
+    def read(self, step_seconds: float, logged: bool, is_review: bool = False, steps: int = 1) -> dict[str, float]:
+        """Bytes by measure, `steps` after the last call. What cannot be measured, or is not due, is left out."""
+        self._samples += steps
         sample = self._sample = {}
         run = self._faults.run
         run("reading host memory", self._read_resident)
-        if self._heap.is_due(logged or is_review) and (heap := run("reading the heap", self._heap.read, step_seconds)):
+        if self._heap.is_due(steps, logged or is_review) and (
+            heap := run("reading the heap", self._heap.read, step_seconds)
+        ):
             sample["host_heap"] = heap
             self._pace_heap(heap)
-        if self._python.is_due(is_review) and (
+        if self._python.is_due(steps, is_review) and (
             python := run("counting Python's objects", self._python.read, step_seconds)
         ):
             sample["python"] = python
             self._pace_python(python)
         if self._allocator is not None:
             run("reading GPU memory", self._read_allocator)
-        if self._device_wide is not None and self._device_wide.is_due(logged):
+        if self._device_wide is not None and self._device_wide.is_due(steps, logged):
             run("reading NVML", self._device_wide.read, step_seconds)
         return sample
+
+    @property
+    def is_climbing(self) -> bool:
+        """By the sensors that are not read on every step."""
+        return self._heap_climbs or self._python_climbs
+
+    def is_unchanged(self) -> bool:
+        """Reads the sensors of every step, and compares them with the last sample."""
+        if self._resident.read() != self._resident_figures:
+            return False
+        return self._allocator is None or self._allocator.read() == self._gpu_figures
 
     def recount_python(self) -> None:
         """Have the next sample count Python's objects, as the monitor has just made some."""
@@ -101,26 +118,33 @@ class Memory:
     def _pace_heap(self, level: int) -> None:
         """A heap that climbs must be read often enough to show a trend. That costs the logarithm of the steps."""
         sample, highest = self._highest_heap
-        if level - highest > _CLIMBING_RATE * (self._samples - sample) and self._heap.is_affordable:
+        self._heap_climbs = level - highest > _CLIMBING_RATE * (self._samples - sample)
+        self._heap.longest_cheap_wait = self._wait if self._heap_climbs else self._longest_rest(self._wait)
+        if self._heap_climbs and self._heap.is_affordable:
             self._heap.hurry(max(self._wait, self._samples // _READINGS_PER_TREND))
         self._highest_heap = self._samples, max(level, highest)
 
     def _pace_python(self, level: int) -> None:
         """Counting Python's blocks is the dearest sensor, so it is read often only while it climbs."""
         sample, earlier = self._last_python
-        is_climbing = level - earlier > _CLIMBING_RATE * (self._samples - sample)
-        self._python.longest_cheap_wait = self._wait * (1 if is_climbing else 5)
+        self._python_climbs = level - earlier > _CLIMBING_RATE * (self._samples - sample)
+        self._python.longest_cheap_wait = self._wait if self._python_climbs else self._longest_rest(5 * self._wait)
         self._last_python = self._samples, level
 
+    def _longest_rest(self, least: int) -> int:
+        """As the run gets older, a flat sensor is read no more often than its cost allows."""
+        return max(least, self._samples // _READINGS_PER_TREND)
+
     def _read_resident(self) -> None:
-        rss, self._sample["anonymous"], self._sample["mapped"] = self._resident.read()
+        rss, self._sample["anonymous"], self._sample["mapped"] = self._resident_figures = self._resident.read()
         self._sample["host_rss"] = rss
-        is_due = self._samples % _SAMPLES_PER_PEAK == _START_UP_SAMPLES
+        if is_due := self._samples >= self._peak_due:
+            self._peak_due = self._samples + _SAMPLES_PER_PEAK
         self._host_excursion.see(rss, host.peak_rss() if is_due else None)
 
     def _read_allocator(self) -> None:
         assert self._allocator is not None
-        figures = self._allocator.read()
+        figures = self._gpu_figures = self._allocator.read()
         self._sample.update(figures)
         if "gpu_peak" in figures and self._samples >= _START_UP_SAMPLES:
             self._gpu_excursion.see(figures["gpu_allocated"], figures["gpu_peak"])

@@ -9,7 +9,7 @@ from typing import Callable, Generic, TypeVar
 
 _T = TypeVar("_T")
 
-_SECONDS_PER_STEP = 5e-6
+_SECONDS_PER_STEP = 3e-6
 _SHARE_OF_STEP = 0.0002
 _CHEAP_SECONDS = 300e-6
 # Spent once, so that a sensor of middling cost still shows a trend early in the run.
@@ -28,9 +28,9 @@ class Paced(Generic[_T]):
         self._credit = _CREDIT_SECONDS
         self._last_cost = 0.0
 
-    def is_due(self, wanted: bool = False) -> bool:
-        """Call it once a step. A reading that is `wanted` is taken early if it is cheap."""
-        self._wait -= 1
+    def is_due(self, steps: int, wanted: bool) -> bool:
+        """`steps` have passed since the last call. A reading that is `wanted` is taken early if it is cheap."""
+        self._wait -= steps
         return self._wait <= 0 or (wanted and self._is_cheap)
 
     @property

@@ -20,6 +20,8 @@ from gradleak.measure.tensors import tensor_count
 
 _MOST_BATCH_PARTS = 16
 _STEP_TIME_MEMORY = 50
+_NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "graph_nodes", "batch_bytes")
+_SIGNS_OF_CHANGE = ("host_rss", "gpu_allocated", "tensors", "nodes_created", "stale_nodes")
 
 
 class Sampler:
@@ -33,7 +35,10 @@ class Sampler:
         self.wants_loss = True
         """Whether this batch's losses should be walked even if it is not logged."""
         self.step_seconds = 0.0
-        self._batches = self._walked_at = 0
+        self._batches = self._sampled_at = self._walked_at = 0
+        self._batch_size_due = self._cheap_wait
+        self._signs: list[float | None] = []
+        self._follows_repeats = False
         self._last_end: float | None = None
 
     def see_loss(self, loss: Tensor, is_logged: bool) -> None:
@@ -44,12 +49,14 @@ class Sampler:
 
     def finish_batch(self, batch: object, is_logged: bool, is_review: bool) -> dict[str, float]:
         now = time.perf_counter()
+        steps = self._batches + 1 - self._sampled_at
         if self._last_end is not None:
-            weight = min(self._batches, _STEP_TIME_MEMORY)
-            self.step_seconds += (now - self._last_end - self.step_seconds) / weight
-        self._last_end = now
-        self._batches += 1
-        sample = self.memory.read(self.step_seconds, is_logged or self._batches <= 2 * EARLY_BATCHES, is_review)
+            weight = min(1.0, steps / min(self._batches, _STEP_TIME_MEMORY))
+            self.step_seconds += ((now - self._last_end) / steps - self.step_seconds) * weight
+        self._last_end, self._follows_repeats = now, steps > 1
+        self._batches = self._sampled_at = self._batches + 1
+        is_wanted = is_logged or self._batches <= 2 * EARLY_BATCHES
+        sample = self.memory.read(self.step_seconds, is_wanted, is_review, steps)
         sample["tensors"] = tensor_count()
         if self.graph is not None:
             sample.update(self.graph.finish_batch())
@@ -59,10 +66,36 @@ class Sampler:
                 sample["python"] -= self.graph.marks_alive() * BLOCKS_PER_MARK * BYTES_PER_BLOCK
         if self._functions is not None:
             self.live_functions = self._faults.run("counting live Functions", self._functions.read) or {}
-        if self._batches % self._cheap_wait == 0:
+        if self._batches >= self._batch_size_due:
+            self._batch_size_due = self._batches + self._cheap_wait
             with torch_private.no_overrides():
                 sample["batch_bytes"] = _batch_bytes(batch)
         return sample
+
+    def steady_part(self, sample: dict[str, float]) -> dict[str, float] | None:
+        """What the next batch will probably repeat. None unless this one or the last was a repeat."""
+        earlier, self._signs = self._signs, list(map(sample.get, _SIGNS_OF_CHANGE))
+        is_steady = self._follows_repeats or earlier == self._signs
+        if not is_steady or self.wants_loss or self.memory.is_climbing or self._faults.has_any:
+            return None
+        return {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP}
+
+    def repeats(self, steady: dict[str, float]) -> bool:
+        """Finish a batch by only reading the sensors of every step, if each gives the figure that is in `steady`."""
+        try:
+            is_repeat = (
+                self._walked_at != self._batches
+                and tensor_count() == steady["tensors"]
+                and self.memory.is_unchanged()
+                and self._functions is not None
+                and self._functions.read() == self.live_functions
+                and self.graph is not None
+                and self.graph.repeats(steady["nodes_created"], steady["stale_nodes"])
+            )
+        except Exception:
+            return False  # `finish_batch` meets the fault again, and reports it.
+        self._batches += is_repeat
+        return is_repeat
 
     def resume(self) -> None:
         """Call it after validation, which is no part of the next batch."""
