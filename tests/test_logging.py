@@ -4,6 +4,8 @@ from mechanisms import CarriedState, LossList
 from support import Cyclic, Job, events, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
 
+from gradleak.measure.sampler import Sampler
+
 FOLDER = "lightning_logs/version_0"
 
 
@@ -99,3 +101,23 @@ def test_the_heap_follows_cpu_tensors():
     if heap is None or None in heap:
         pytest.skip("the heap cannot be read on every step here")
     assert heap[5] - heap[1] == pytest.approx(16, abs=0.5)
+
+
+def test_a_batch_that_differs_shows_in_the_history_however_steady_the_run_was():
+    class Blip(Job):
+        def after(self, loss, hidden):
+            self.ballast = torch.ones(64 * 2**20, dtype=torch.uint8) if self.batches_seen == 262 else None
+            if self.batches_seen == 286:
+                hidden.sin()
+
+    history = watch(Blip(), 300, patience=100).history
+    rss, created = (dict(zip(history["step"], history[tag])) for tag in ("host_rss_mib", "nodes_created"))
+    assert [step for step in range(201, 301) if rss[step] > rss[200] + 60] == [263]
+    assert {step: count for step, count in created.items() if count != 7} == {287: 8}
+
+
+def test_most_batches_of_a_steady_run_need_no_whole_sample(monkeypatch):
+    whole, finish_batch = [], Sampler.finish_batch
+    monkeypatch.setattr(Sampler, "finish_batch", lambda *args, **more: whole.append(1) or finish_batch(*args, **more))
+    assert watch(Job(), 1000, patience=100).steps == 1000
+    assert len(whole) < 600

@@ -105,6 +105,55 @@ class Engine:
         self._expect_repeats(step, sample)
         return sample
 
+    def epoch_ended(self, step: int) -> None:
+        self.progress.last_epoch_end = step
+        if self._outcome.awaits_epoch_end:
+            self._schedule.hurry(step + 1)
+
+    def validation_started(self) -> None:
+        self._end_repeats(self.progress.step)
+        count = self.progress.validations + 1
+        # A census on each side shows what validation alone adds. The first few get one, then every doubling.
+        is_wanted = self._outcome.wants_attention or self._outcome.watches_validation
+        is_bracketed = count <= 3 or count & (count - 1) == 0 or is_wanted
+        if is_bracketed and self._batches_since_review:
+            self._review()
+        self._validation = _Validation(self._new_budget(), is_bracketed)
+
+    def validation_step(self, batches_left: float) -> None:
+        if (validation := self._validation) is None:
+            return
+        validation.batches += 1
+        self._batches_since_review += 1
+        sample = self.sampler.memory.read(self.progress.step_seconds, logged=False)
+        validation.trends.add(validation.batches, sample)
+        if pressure := validation.budget.pressure(sample, validation.trends):
+            self._answer(pressure, validation.batches, batches_left)
+
+    def validation_ended(self) -> None:
+        validation, self._validation = self._validation, None
+        self.progress.validations += 1
+        if validation is not None and validation.is_bracketed:
+            self._review()
+        self.sampler.resume()
+
+    def finish(self) -> None:
+        """A last review withdraws what has been released since the one before."""
+        self.progress.ended = True
+        if self._outcome.has_leads or self.docket.has_suspects():
+            self._review()
+
+    def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
+        self._review(is_post_mortem=True)
+        on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
+        leaks = [one for one in self.docket.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
+        verdict = out_of_memory.growth_verdict(self._trends, self.progress.step, on_gpu, bool(leaks))
+        with _looking():
+            return (verdict, *out_of_memory.largest_holders(self._investigator.census(), on_gpu))
+
+    def close(self) -> None:
+        self.sampler.memory.close()
+
     def _end_repeats(self, last_step: int) -> None:
         steady, self._steady = self._steady, None
         if steady and last_step > self._sampled_at:
@@ -149,54 +198,6 @@ class Engine:
                 self._schedule.census_taken(step, has_leads=False)
             else:
                 self._review()
-
-    def epoch_ended(self, step: int) -> None:
-        self.progress.last_epoch_end = step
-        if self._outcome.awaits_epoch_end:
-            self._schedule.hurry(step + 1)
-
-    def validation_started(self) -> None:
-        count = self.progress.validations + 1
-        # A census on each side shows what validation alone adds. The first few get one, then every doubling.
-        is_wanted = self._outcome.wants_attention or self._outcome.watches_validation
-        is_bracketed = count <= 3 or count & (count - 1) == 0 or is_wanted
-        if is_bracketed and self._batches_since_review:
-            self._review()
-        self._validation = _Validation(self._new_budget(), is_bracketed)
-
-    def validation_step(self, batches_left: float) -> None:
-        if (validation := self._validation) is None:
-            return
-        validation.batches += 1
-        self._batches_since_review += 1
-        sample = self.sampler.memory.read(self.progress.step_seconds, logged=False)
-        validation.trends.add(validation.batches, sample)
-        if pressure := validation.budget.pressure(sample, validation.trends):
-            self._answer(pressure, validation.batches, batches_left)
-
-    def validation_ended(self) -> None:
-        validation, self._validation = self._validation, None
-        self.progress.validations += 1
-        if validation is not None and validation.is_bracketed:
-            self._review()
-        self.sampler.resume()
-
-    def finish(self) -> None:
-        """A last review withdraws what has been released since the one before."""
-        self.progress.ended = True
-        if self._outcome.has_leads or self.docket.has_suspects():
-            self._review()
-
-    def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
-        self._review(is_post_mortem=True)
-        on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
-        leaks = [one for one in self.docket.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
-        verdict = out_of_memory.growth_verdict(self._trends, self.progress.step, on_gpu, bool(leaks))
-        with _looking():
-            return (verdict, *out_of_memory.largest_holders(self._investigator.census(), on_gpu))
-
-    def close(self) -> None:
-        self.sampler.memory.close()
 
     def _add_function_counts(self, sample: dict[str, float]) -> None:
         live, charted = self.sampler.live_functions, self._charted_functions

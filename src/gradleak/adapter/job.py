@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gradleak.adapter.lightning_private import KEPT_ON_PURPOSE, Trainer
 from gradleak.diagnose.census import Roots
 
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 _BATCH_COUNTS = {"validation": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
@@ -19,10 +20,11 @@ def roots_of(trainer: Trainer) -> Roots:
     own.update((f"trainer.{name}", getattr(trainer, name)) for name in _LOADERS)
     loggers = dict(_numbered("trainer.loggers", trainer.loggers))
     # Lightning's own loggers buffer rows until their next flush.
-    stock = [path for path, one in loggers.items() if type(one).__module__.startswith(("lightning.", "pytorch_light"))]
-    framework = {"trainer.profiler": trainer.profiler, "trainer.predict_loop": trainer.predict_loop, "trainer": trainer}
+    stock = {path: one for path, one in loggers.items() if type(one).__module__.startswith(_LIGHTNING)}
+    others = {path: one for path, one in loggers.items() if path not in stock}
+    parts = {"trainer.profiler": trainer.profiler, "trainer.predict_loop": trainer.predict_loop, "trainer": trainer}
     modules = tuple(type(one).__module__ for one in (trainer.lightning_module, trainer.datamodule))
-    return Roots(own, {**loggers, **framework}, modules=modules, kept_on_purpose=(*KEPT_ON_PURPOSE, *stock))
+    return Roots(own, others, {**stock, **parts}, modules=modules, kept_on_purpose=(*KEPT_ON_PURPOSE, *stock))
 
 
 def _numbered(name: str, items: list[object]) -> Iterator[tuple[str, object]]:

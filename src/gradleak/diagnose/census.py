@@ -33,6 +33,9 @@ class Roots:
     """The user's objects, under the names that the user knows them by."""
     framework: Mapping[str, object] = field(default_factory=dict)
     """Searched last, so that anything which has a name of the user's is found under that."""
+    internals: Mapping[str, object] = field(default_factory=dict)
+    """Likewise, but only once something grows. Before Python 3.13, an object whose `__dict__` has been read is slower
+    for good, which for a Trainer's parts costs 30 microseconds a step."""
     variables: Mapping[str, object] = field(default_factory=dict)
     """Locals of the calling code, searched with its globals."""
     files: tuple[str, ...] = ()
@@ -69,7 +72,8 @@ class Place(Holding):
 class Census:
     """Holds the user's objects, so it must not outlive the review that took it."""
 
-    def __init__(self, roots: Roots, user_code: UserCode, every_graph: bool = False) -> None:
+    def __init__(self, roots: Roots, user_code: UserCode, every_graph: bool = False, is_light: bool = False) -> None:
+        """A light census leaves out `roots.internals`."""
         self.places: dict[str, Place] = {}
         """Parents come before their children."""
         self.files = dict.fromkeys(roots.files)
@@ -85,18 +89,23 @@ class Census:
         self._classes: list[type] = []
         self._globals: list[dict[str, Any]] = []
         with torch_private.no_overrides():
-            self._take(roots)
+            self._take(roots, is_light)
 
     @property
     def is_complete(self) -> bool:
         return not self.scales.is_exhausted
 
-    def _take(self, roots: Roots) -> None:
+    def _take(self, roots: Roots, is_light: bool) -> None:
         for name, obj in roots.own.items():
             self._add_root(name, obj, self._queue)
         last: deque[Place] = deque()
         for name, obj in roots.framework.items():
             self._add_root(name, obj, last)
+        for name, obj in roots.internals.items():
+            if is_light:
+                self.scales.seen[id(obj)] = obj
+            else:
+                self._add_root(name, obj, last)
         self._drain(self._queue)
         for name, obj in roots.variables.items():
             self._add_root(name, obj, self._queue)

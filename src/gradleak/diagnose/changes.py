@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -56,6 +56,17 @@ def records_of(census: Census) -> dict[str, Record]:
         )
         for path, place in census.places.items()
     }
+
+
+def with_baselines(
+    before: Mapping[str, Record], after: Mapping[str, Record], roots: Container[str]
+) -> Mapping[str, Record]:
+    """What lies under one of `roots` that is searched for the first time was there all along."""
+    late: dict[str, Record] = {}
+    for path, record in after.items():
+        if path not in before and (path in roots or record.parent in late):
+            late[path] = record
+    return {**before, **late} if late else before
 
 
 def changes(

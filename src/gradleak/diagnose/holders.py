@@ -16,7 +16,7 @@ from gradleak.detect.timeline import Timeline
 from gradleak.detect.trends import Trends
 from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
-from gradleak.diagnose.changes import Accounts, Record, changes, records_of
+from gradleak.diagnose.changes import Accounts, Record, changes, records_of, with_baselines
 from gradleak.diagnose.graph_cost import graph_cost, may_span_steps
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, with_numbered_attributes
 from gradleak.diagnose.holder_finding import holder_case
@@ -48,7 +48,8 @@ class Holders:
 
     def leads(self, census: Census, roots: Roots, interval: Interval) -> list[Lead]:
         records = records_of(census)
-        change, tensors = changes(records if self._records is None else self._records, records, census)
+        before = records if self._records is None else with_baselines(self._records, records, roots.internals)
+        change, tensors = changes(before, records, census)
         self._records = records
         self.accounts.add(interval.end, change)
         refilling = self._follow(census, interval, change, tensors)

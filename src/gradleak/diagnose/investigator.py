@@ -62,6 +62,7 @@ class Investigator:
         self._unheld = unheld.Unheld(options.patience, trends, self._unreached, memory)
         self._files: dict[str, _File] = {}
         self._reviewed_at = self._validations = 0
+        self._has_seen_growth = False
 
     def census(self, every_graph: bool = False) -> Census:
         return Census(self._roots(), self._user_code, every_graph)
@@ -69,7 +70,8 @@ class Investigator:
     def review(self, occasion: Occasion) -> Outcome:
         progress = occasion.progress
         roots = replace(self._roots(), library=self._unreached.library.roots())
-        census = Census(roots, self._user_code)
+        self._has_seen_growth |= bool(occasion.rising or self._files or occasion.is_urgent or occasion.is_post_mortem)
+        census = Census(roots, self._user_code, is_light=not self._has_seen_growth)
         validations = progress.validations - self._validations + bool(occasion.validation_batches)
         interval = Interval(self._reviewed_at, progress.step, validations)
         self._reviewed_at, self._validations = progress.step, progress.validations

@@ -9,7 +9,7 @@ from typing import Callable, Generic, TypeVar
 
 _T = TypeVar("_T")
 
-_SECONDS_PER_STEP = 3e-6
+_SECONDS_PER_STEP = 2e-6
 _SHARE_OF_STEP = 0.0002
 _CHEAP_SECONDS = 300e-6
 # Spent once, so that a sensor of middling cost still shows a trend early in the run.

@@ -20,6 +20,8 @@ from gradleak.measure.tensors import tensor_count
 
 _MOST_BATCH_PARTS = 16
 _STEP_TIME_MEMORY = 50
+# Logging moves the figures for a few batches.
+_SHORT_UPSET = 4
 _NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "graph_nodes", "batch_bytes")
 _SIGNS_OF_CHANGE = ("host_rss", "gpu_allocated", "tensors", "nodes_created", "stale_nodes")
 
@@ -38,7 +40,7 @@ class Sampler:
         self._batches = self._sampled_at = self._walked_at = 0
         self._batch_size_due = self._cheap_wait
         self._signs: list[float | None] = []
-        self._follows_repeats = False
+        self._repeated_at = -_SHORT_UPSET
         self._last_end: float | None = None
 
     def see_loss(self, loss: Tensor, is_logged: bool) -> None:
@@ -53,7 +55,9 @@ class Sampler:
         if self._last_end is not None:
             weight = min(1.0, steps / min(self._batches, _STEP_TIME_MEMORY))
             self.step_seconds += ((now - self._last_end) / steps - self.step_seconds) * weight
-        self._last_end, self._follows_repeats = now, steps > 1
+        if steps > 1:
+            self._repeated_at = self._batches
+        self._last_end = now
         self._batches = self._sampled_at = self._batches + 1
         is_wanted = is_logged or self._batches <= 2 * EARLY_BATCHES
         sample = self.memory.read(self.step_seconds, is_wanted, is_review, steps)
@@ -73,9 +77,9 @@ class Sampler:
         return sample
 
     def steady_part(self, sample: dict[str, float]) -> dict[str, float] | None:
-        """What the next batch will probably repeat. None unless this one or the last was a repeat."""
+        """What the next batch will probably repeat. None unless this one or a recent one was a repeat."""
         earlier, self._signs = self._signs, list(map(sample.get, _SIGNS_OF_CHANGE))
-        is_steady = self._follows_repeats or earlier == self._signs
+        is_steady = self._batches - self._repeated_at <= _SHORT_UPSET or earlier == self._signs
         if not is_steady or self.wants_loss or self.memory.is_climbing or self._faults.has_any:
             return None
         return {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP}
