@@ -31,8 +31,9 @@ class Sampler:
         self._faults = faults
         self._cheap_wait = math.ceil(patience / 10)
         self.memory = Memory(device, faults, self._cheap_wait)
-        self.graph = faults.run("counting autograd nodes", GraphCounter)
+        # In this order, as the first one's start-up check makes a node.
         self._functions = faults.run("counting live Functions", LiveFunctions)
+        self.graph = faults.run("counting autograd nodes", GraphCounter)
         self.live_functions: dict[str, int] = {}
         self.wants_loss = True
         """Whether this batch's losses should be walked even if it is not logged."""
