@@ -1,3 +1,4 @@
+import collections
 import gc
 import re
 import sys
@@ -7,6 +8,7 @@ import torch
 from mechanisms import (
     MECHANISMS,
     ArrayOverATensor,
+    HookOnEveryStep,
     LossList,
     PinnedStorage,
     RunningTotal,
@@ -101,6 +103,11 @@ def test_two_causes_give_two_findings(other, culprit):
             self.kept.append(torch.ones(32, 512))
 
     assert [finding.culprit for finding in watch(Both(), 100).findings] == [culprit, "pl_module.kept"]
+
+
+def test_hooks_that_pile_up_are_found_though_no_measure_shows_them(monkeypatch):
+    monkeypatch.setattr(Trends, "was_flat", lambda *_: True)
+    assert only(watch(HookOnEveryStep(), 60)).culprit == "pl_module.head._forward_pre_hooks"
 
 
 @pytest.mark.parametrize("job", [LossList, TensorHook, Hoarder])
@@ -256,6 +263,30 @@ def test_a_release_in_the_middle_of_a_search_does_not_hide_the_leak(job, monkeyp
                 self.ballast.clear()
 
     assert only(watch(Releases(), 60)).step <= 45
+
+
+@pytest.mark.parametrize(
+    ("job", "culprit"), [(TensorHook, "hook damp"), (ObjectsInLibrary, "torch.nn.functional.stash")]
+)
+def test_healthy_holders_that_fill_and_clear_do_not_hide_the_cause(job, culprit, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
+
+    class Busy(job):
+        epoch_length = 50
+
+        def prepare(self):
+            self.replay = collections.deque(maxlen=60)
+
+        def after(self, loss, hidden):
+            super().after(loss, hidden)
+            self.latest = hidden
+            self.kept.append(loss)
+            self.replay.append(torch.ones(20_000))
+
+        def on_train_epoch_end(self):
+            self.kept.clear()
+
+    assert only(watch(Busy(), 400, patience=100)).culprit == culprit
 
 
 def test_garbage_that_is_never_collected_is_named():

@@ -36,6 +36,7 @@ from gradleak.report.history import History
 _MOST_FUNCTIONS_CHARTED = 32
 _MOST_SKIPPED = 4
 _EVIDENCE_STEPS = 6
+_HOOKS_THAT_PILE_UP = 3
 # After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
 _PRESSURE_BACK_OFF = 1.25
 
@@ -82,7 +83,7 @@ class Engine:
         self._outcome = Outcome()
         self._has_met_cap = False
         self._charted_functions: dict[str, str] = {}
-        self._batches_since_review = self._reviewed_at = self._skipped = 0
+        self._batches_since_review = self._reviewed_at = self._skipped = self._hooks_at_review = 0
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
         self._steady: dict[str, float] | None = None
@@ -219,6 +220,9 @@ class Engine:
         is_quiet = self._outcome == Outcome() and not self.is_exhaustive and not self.docket.has_suspects()
         if not (self._reviewed_at and is_quiet) or self._skipped >= _MOST_SKIPPED or has_workers():
             return False
+        # A hook weighs too little to show in any measure.
+        if torch_private.hooks_ever_registered() - self._hooks_at_review >= _HOOKS_THAT_PILE_UP:
+            return False
         return self._trends.was_flat(self._reviewed_at, self.progress.step)
 
     def _answer(self, pressure: Pressure, now: int, batches_left: float) -> bool:
@@ -258,6 +262,7 @@ class Engine:
             is_exhaustive=self.is_exhaustive,
         )
         self._batches_since_review, self._skipped, self._reviewed_at = 0, 0, progress.step
+        self._hooks_at_review = torch_private.hooks_ever_registered()
         with _looking():
             outcome = self._faults.run("the diagnosis", self._investigator.review, occasion)
         if outcome is None:

@@ -48,6 +48,10 @@ def hooks_of(tensor: Tensor) -> dict[int, Any] | None:
     return _TensorBase._backward_hooks.__get__(tensor)  # type: ignore[no-any-return]
 
 
+def hooks_ever_registered() -> int:
+    return getattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+
+
 def has_graph(tensor: Tensor) -> bool:
     """Whether `tensor` keeps nodes alive, found without giving any node a Python wrapper."""
     if not requires_grad(tensor):

@@ -46,13 +46,18 @@ class Holders:
         self._records: dict[str, Record] | None = None
         self._trails: dict[str, Trail] = {}
 
-    def leads(self, census: Census, roots: Roots, interval: Interval) -> list[Lead]:
+    def leads(self, census: Census, roots: Roots, interval: Interval, library_grew_since: int) -> list[Lead]:
         records = records_of(census)
         before = records if self._records is None else with_baselines(self._records, records, roots.internals)
         change, tensors = changes(before, records, census)
+        newly_followed = [path for path in roots.library if path not in before]
         self._records = records
         self.accounts.add(interval.end, change)
         refilling = self._follow(census, interval, change, tensors)
+        for path in newly_followed:
+            # It took two searches to find. Graphs can halt a run, so their time counts only from now.
+            if (trail := self._trails.get(path)) and trail.streak and not trail.holds_graph:
+                trail.streak.since = min(trail.streak.since, library_grew_since)
         causes: dict[str, list[Place]] = defaultdict(list)
         for path, place in census.places.items():
             if (trail := self._trails.get(path)) and trail.is_growing:

@@ -58,7 +58,7 @@ class Investigator:
         self._user_code = UserCode(roots().modules)
         self._holders = Holders(options, timeline, trends)
         self._workers = WorkerWatch(options.patience)
-        self._unreached = Unreached(self._user_code, options.patience)
+        self._unreached = Unreached(self._user_code, options.patience, trends)
         self._unheld = unheld.Unheld(options.patience, trends, self._unreached, memory)
         self._files: dict[str, _File] = {}
         self._reviewed_at = self._validations = 0
@@ -76,7 +76,7 @@ class Investigator:
         interval = Interval(self._reviewed_at, progress.step, validations)
         self._reviewed_at, self._validations = progress.step, progress.validations
 
-        leads = self._holders.leads(census, roots, interval)
+        leads = self._holders.leads(census, roots, interval, self._unreached.growth_began)
         if occasion.validation_batches:
             leads = [_per_validation_batch(lead, occasion.validation_batches) for lead in leads]
         leads += self._workers.leads(census, progress.step, may_read=not progress.ended)
@@ -157,6 +157,9 @@ class Investigator:
         pressure = None if occasion.validation_batches else self._own_pressure(lead, progress, outcome)
         if not pressure and self._will_fit(lead):
             return
+        if occasion.rising and not streak.last_gain and streak.phase == "training":
+            # If it has filled up, whatever still grows then is something else.
+            outcome.look_at(max(progress.step + 1, streak.last_rise + streak.pause_allowed))
         if progress.last_epoch_end >= streak.first_seen:
             file.epoch_seen_at = min(file.epoch_seen_at, progress.step)
         has_lasted = streak.has_lasted(needed)

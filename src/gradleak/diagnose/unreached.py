@@ -8,6 +8,7 @@ from functools import partial
 
 from gradleak.detect.progress import Progress
 from gradleak.detect.trend import Growth
+from gradleak.detect.trends import Trends
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.lead import Case, Lead
 from gradleak.diagnose.library_globals import LibraryGlobals
@@ -21,13 +22,15 @@ _SHARE_OF_RUN = 0.003
 
 
 class Unreached:
-    def __init__(self, user_code: UserCode, patience: int) -> None:
+    def __init__(self, user_code: UserCode, patience: int, trends: Trends) -> None:
         self.library = LibraryGlobals(user_code)
         self.orphans = Orphans(patience)
         self.is_busy = False
         """Whether the last search left something that the next one should follow up."""
         self._owes_scan = self._owes_look = False
-        self._patience = patience
+        self.growth_began = 0
+        """Of the growth that the last search was for."""
+        self._patience, self._trends = patience, trends
         self._searched_at: list[int] = []
         self._not_before = 0.0
         self._proofs: dict[tuple[str, int], Case | None] = {}
@@ -47,12 +50,14 @@ class Unreached:
         unexplained |= self._owes_look
         began = min((growth.since for growth in rising.values()), default=progress.step)
         newest = max((growth.since for growth in rising.values()), default=0)
-        is_new_growth = unexplained and self.searches_since(newest) < 2
+        # A holder that is cleared each epoch can hide the trend of the count, but not what is never given back.
+        keeps_tensors = "tensors" in rising or (unexplained and self._trends.has_kept_tensors(began, progress.step))
+        is_new_growth = unexplained and (self.searches_since(newest) < 2 or (keeps_tensors and not self.orphans.scans))
         if not (urgent or self.is_busy or self.is_half_done or is_new_growth or progress.step >= self._not_before):
             return
-        start = time.perf_counter()
+        start, self.growth_began = time.perf_counter(), began
         # A scan reads every object in the process, and can find only tensors.
-        if urgent or self._owes_scan or "tensors" in rising or self.orphans.growing():
+        if urgent or self._owes_scan or keeps_tensors or self.orphans.growing():
             self.orphans.scan(census, progress.step, progress.validations, began)
             self._owes_scan = self.orphans.scans == 1
         cost = time.perf_counter() - start
