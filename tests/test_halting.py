@@ -101,7 +101,7 @@ def test_the_same_trainer_can_fit_again_after_a_stop():
     monitor, job = LeakMonitor(on_leak="stop"), Cyclic()
     trainer = trainer_for(monitor, max_steps=60)
     trainer.fit(job)
-    job.fixed = True
+    job.through = torch.tanh
     trainer.fit(job)
     assert (trainer.global_step, monitor.report.halted, monitor.report.findings) == (60, False, [])
 

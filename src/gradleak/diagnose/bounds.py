@@ -10,7 +10,7 @@ from gradleak.diagnose.conditions import Conditions
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.stores import releases, stores_in_loop
 from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
-from gradleak.diagnose.variables import Lookup
+from gradleak.diagnose.variables import Code
 
 _MOST_CALLS_DEEP = 4
 # An epoch may pass without it.
@@ -20,9 +20,9 @@ _RARE_HOOKS = ("on_save_checkpoint",)
 class Bounds:
     """Each method takes the statements that mention `name`."""
 
-    def __init__(self, lookup: Lookup) -> None:
-        self._lookup = lookup
-        self._conditions = Conditions(lookup)
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._conditions = Conditions(code)
 
     def is_trimmed(self, sites: Sequence[Site], name: str, store: Site | None, has_slots: bool) -> bool:
         """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
@@ -61,7 +61,7 @@ class Bounds:
     def _may_be_reset(self, sites: Sequence[Site], name: str) -> bool:
         resets = [site for site in sites if releases(site, name)]
         for function, alias in {(site.function, alias) for site in sites for alias in _aliases(site, name)}:
-            resets += [one for one in self._lookup(alias) if one.function == function and releases(one, alias)]
+            resets += [one for one in self._code.sites(alias) if one.function == function and releases(one, alias)]
         if any(map(self._may_run, resets)):
             return True
         choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
@@ -72,7 +72,7 @@ class Bounds:
         )
 
     def _callers(self, site: Site) -> list[Site]:
-        mentioning = self._lookup(site.function)
+        mentioning = (one for one in self._code.sites(site.function) if self._code.may_share(site.function, site, one))
         return [one for one in mentioning if any(called == site.function for called, _ in one.calls())]
 
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.syntax import last_name
-from gradleak.diagnose.variables import Lookup, Variables
+from gradleak.diagnose.variables import Code, Variables
 
 _BELOW, _ABOVE = (ast.Lt, ast.LtE), (ast.Gt, ast.GtE)
 
 
 class Conditions:
-    def __init__(self, lookup: Lookup) -> None:
-        self._variables = Variables(lookup)
+    def __init__(self, code: Code) -> None:
+        self._variables = Variables(code)
 
     def may_come_true(self, site: Site, *own_tests: ast.expr) -> bool:
         """Whether a statement that has not run so far may run later. Settings and first-use checks never change."""

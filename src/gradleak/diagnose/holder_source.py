@@ -16,6 +16,7 @@ from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.user_code import is_library_file
+from gradleak.diagnose.variables import Code
 
 
 class Origin(NamedTuple):
@@ -65,7 +66,9 @@ def origin_of(holder: Holder, census: Census) -> Origin:
 
 
 def seems_bounded(holder: Holder, origin: Origin, census: Census) -> bool:
-    bounds, name = Bounds(census.code.sites), origin.name
+    kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
+    lineages = [set(map(objects.name_of, objects.lineage(kind))) for kind in kinds.values()]
+    bounds, name = Bounds(Code(census.code.sites, lineages)), origin.name
     nearby = without_namesakes(origin.nearby, name) if origin.is_attribute else origin.nearby
     owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
     return (

@@ -5,14 +5,11 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Callable
+from collections.abc import Sequence, Set
+from typing import Callable, NamedTuple
 
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.syntax import holder_name, last_name, targets_of
-
-Lookup = Callable[[str], Sequence[Site]]
-"""Gives the user's statements that have a word in them."""
 
 _COUNTER = re.compile(r"step|epoch|iter|count|seen|calls|idx|index|^(i|n|t)$|(^|_)(n|num)_")
 _LIGHTNINGS_COUNTERS = ("global_step", "current_epoch", "total_batch_idx")
@@ -23,9 +20,23 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "now", "get_last_lr")
 _MOST_HOPS = 4
 
 
+class Code(NamedTuple):
+    sites: Callable[[str], Sequence[Site]]
+    """Gives the user's statements that have a word in them."""
+    lineages: Sequence[Set[str]]
+    """For each class that has an instance, its name and those of its bases."""
+
+    def may_share(self, member: str, site: Site, other: Site) -> bool:
+        """Whether `other` may mean the same `member` as the class of `site`. Another class's `self.member` does not."""
+        is_own = f"self.{member}" in other.text or getattr(other.node, "name", None) == member
+        if not (is_own and site.owner and other.owner) or site.owner == other.owner:
+            return True
+        return any(site.owner in names and other.owner in names for names in self.lineages)
+
+
 class Variables:
-    def __init__(self, lookup: Lookup) -> None:
-        self._lookup = lookup
+    def __init__(self, code: Code) -> None:
+        self._code = code
         self._changes: dict[str, dict[str | None, list[Site]]] = {}
 
     def changes(self, node: ast.expr, site: Site) -> list[Site]:
@@ -34,10 +45,11 @@ class Variables:
         if name is None:
             return []
         if name not in self._changes:
-            self._changes[name] = _changes_by_scope(self._lookup(name), name)
+            self._changes[name] = _changes_by_scope(self._code.sites(name), name)
         found = self._changes[name]
         if isinstance(node, ast.Attribute):
-            return found[None]
+            is_own = last_name(node.value) == "self"
+            return [one for one in found[None] if not is_own or self._code.may_share(name, site, one)]
         return found[site.function] + found[""]
 
     def is_fixed(self, node: ast.AST, site: Site) -> bool:
