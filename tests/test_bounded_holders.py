@@ -1,5 +1,6 @@
 """Holders of graphs that outlive an epoch and are bounded all the same, and their unbounded look-alikes."""
 
+import collections
 import heapq
 
 import pytest
@@ -386,3 +387,24 @@ def test_a_bound_that_never_takes_hold_only_puts_the_halt_off():
     assert finding.confirmed
     assert finding.step >= 200
     assert "200 batches (the source may bound it)" in only(watch(FarLimit(), 60)).notes[-1]
+
+
+@pytest.mark.parametrize("cut_every", [1, 4, 15])
+@pytest.mark.parametrize("length", [8, 30, 60, 140])
+def test_a_sliding_window_makes_no_chain_of_its_slots_or_of_a_state_that_is_cut(length, cut_every):
+    class Window(Job):
+        state = 0.0
+
+        def prepare(self):
+            self.recent = collections.deque(maxlen=length)
+
+        def through(self, hidden):
+            self.state = hidden.mean() + (self.state if self.batches_seen % cut_every else 0.0)
+            return hidden.tanh()
+
+        def after(self, loss, hidden):
+            self.recent.append(loss + self.state)
+            if self.batches_seen < 200:
+                self.kept.append(hidden.detach())  # Keeps the censuses close together.
+
+    assert not watch(Window(), 320, on_leak="raise").findings

@@ -1,7 +1,9 @@
 import collections
+import functools
 import gc
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +17,20 @@ from mechanisms import (
     TensorHook,
     ValidationOutputs,
 )
-from support import HIDDEN_BYTES, Cyclic, Endless, Hoarder, Job, line_of, only, run_python, watch
-from torch.utils.data import DataLoader
+from support import (
+    HIDDEN_BYTES,
+    Cyclic,
+    Endless,
+    Hoarder,
+    Job,
+    Validated,
+    line_of,
+    needs_saved_tensors,
+    only,
+    run_python,
+    watch,
+)
+from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import Metric
 
 from gradleak import Report, torch_private
@@ -287,6 +301,75 @@ def test_healthy_holders_that_fill_and_clear_do_not_hide_the_cause(job, culprit,
             self.kept.clear()
 
     assert only(watch(Busy(), 400, patience=100)).culprit == culprit
+
+
+class WithAWindow:
+    def prepare(self):
+        super().prepare()
+        self.recent = collections.deque(maxlen=30)
+
+    def loss_of(self, batch):
+        self.recent.append(super().loss_of(batch))
+        return self.recent[-1]
+
+
+@pytest.mark.parametrize("name", ["TensorHook", "CreateGraph", "AutocastCache"])
+def test_a_window_of_losses_does_not_hide_a_loop_through_cpp(name):
+    job, _, culprit, *_ = MECHANISMS[name]
+    assert only(watch(type(name, (WithAWindow, job), {})(), 300, patience=100)).culprit == culprit
+
+
+def test_a_loop_through_cpp_in_frequent_validation():
+    class Saliency(Validated):
+        def validation_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                probe = batch.clone().requires_grad_()
+                (probe @ torch.ones(16, 512)).tanh().sum().backward(create_graph=True)
+
+    report = watch(Saliency(), 300, {"inference_mode": False, "val_check_interval": 5}, patience=100)
+    assert only(report).culprit == "backward(create_graph=True)"
+
+
+def test_a_hook_in_a_partial_is_named_by_its_function():
+    def mask(output, grad):
+        return grad * (output < 1)
+
+    class Partial(Job):
+        def after(self, loss, hidden):
+            hidden.register_hook(functools.partial(mask, hidden))
+
+    assert only(watch(Partial(), 60)).culprit == "hook mask"
+
+
+def test_the_line_that_fills_a_generators_variable_is_found():
+    class Remembers(IterableDataset):
+        def __iter__(self):
+            served = []
+            while True:
+                served.append(torch.ones(32, 16))
+                yield served[-1]
+
+    class Streams(Job):
+        def train_dataloader(self):
+            return DataLoader(Remembers(), batch_size=None)
+
+    assert line_of(only(watch(Streams(), 100))).startswith("served.append(")
+
+
+@needs_saved_tensors
+def test_the_line_of_a_write_is_found_through_a_variable():
+    script = """
+from support import Job, watch
+class Writes(Job):
+    def after(self, loss, hidden):
+        canvas = hidden * 2
+        gated = canvas[:, :256].sin()
+        canvas[:, 256:] = gated
+watch(Writes(), 60)
+"""
+    Path("writes.py").write_text(script)
+    assert run_python("writes.py").returncode == 0
+    assert only(Report.load("gradleak/report.json")).source == "canvas[:, 256:] = gated"
 
 
 def test_garbage_that_is_never_collected_is_named():

@@ -15,7 +15,7 @@ from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.reach import held_by_node
 from gradleak.diagnose.tally import BYTES_PER_TENSOR, storages_of
 from gradleak.measure.functions import name_of
-from gradleak.measure.walk import COUNTING_CAP, WEIGHING_CAP, Walk, walk
+from gradleak.measure.walk import WEIGHING_CAP, Walk, walk
 from gradleak.report import units
 
 # A node, its edges and its input metadata.
@@ -72,13 +72,6 @@ def graph_cost(heads: Sequence[Tensor], timeline: Timeline, counted: Set[int] = 
     gpu, gpu_bytes = max(by_device.items(), key=lambda item: item[1], default=(None, 0))
     bulk = next((name for name, size in by_attribute.items() if name and 2 * size >= 0.9 * (gpu_bytes or host)), None)
     return GraphCost(nodes / span, host / span, gpu_bytes / span, gpu, bulk, spans_steps=True, capped=found.capped)
-
-
-def may_span_steps(heads: Sequence[Tensor], timeline: Timeline) -> bool:
-    """Whether `heads` keep nodes of three steps. It leaves the part of the depth cap that is for weighing."""
-    most = min(_MOST_NODES, max(200, 3 * timeline.busiest_recent_step()))
-    found = walk(heads, cap=COUNTING_CAP, oldest=timeline.first_number, most=most)
-    return found.capped or len(found.nodes) == most or len(set(map(timeline.step_of, found.numbers))) >= 3
 
 
 def _held(heads: Sequence[Tensor], found: Walk, births: list[int], timeline: Timeline) -> list[tuple[int, Tensor, str]]:

@@ -91,6 +91,8 @@ def _context(holder: Holder) -> list[str]:
             break
         if place.parent is None and place is not holder.place and place.path.endswith("]"):
             notes.append(f"{place.path} is the {objects.name_of(type(place.obj))}.")
+    if type(holder.place.obj) is types.GeneratorType:
+        notes.append(f"That is the generator {holder.place.obj.__qualname__}, and one of its variables grows.")
     others = [place.path for place in holder.places if not place.path.startswith(holder.place.path)]
     if others:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""

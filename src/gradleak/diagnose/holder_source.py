@@ -44,6 +44,8 @@ def origin_of(holder: Holder, census: Census) -> Origin:
         return Origin(source.best(found, lambda site: any(name in makers for name, _ in site.calls())))
     if objects.is_lru_cache(place.obj) and (cached := source.plain_function(vars(place.obj).get("__wrapped__"))):
         return Origin(next(iter(source.sites_in(cached)), None))
+    if type(place.obj) is types.GeneratorType and not is_library_file(place.obj.gi_code.co_filename):
+        return _generator_origin(place.obj.gi_code)
     named = [one for one in place.ancestry() if one.name]
     fallback = Origin()
     # The deepest name on the path that the user's code stores to. A root counts only if there is no other.
@@ -76,6 +78,13 @@ def seems_bounded(holder: Holder, origin: Origin, census: Census) -> bool:
         or any(bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners)
         or census.code.is_partial
     )
+
+
+def _generator_origin(code: types.CodeType) -> Origin:
+    """Reading a generator's variables by name would keep them alive, so the source must say which one grows."""
+    nearby = source.sites_of(code)
+    found = (Origin(stores.adding_site(nearby, name), name, nearby) for name in code.co_varnames)
+    return next((origin for origin in found if origin.site), Origin())
 
 
 def _sets_attribute(stem: str, site: Site) -> bool:

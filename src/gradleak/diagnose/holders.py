@@ -17,7 +17,7 @@ from gradleak.detect.trends import Trends
 from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
 from gradleak.diagnose.changes import Accounts, Record, changes, records_of, with_baselines
-from gradleak.diagnose.graph_cost import graph_cost, may_span_steps
+from gradleak.diagnose.graph_cost import graph_cost
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, with_numbered_attributes
 from gradleak.diagnose.holder_finding import holder_case
 from gradleak.diagnose.lead import Case, Lead
@@ -60,7 +60,7 @@ class Holders:
                 trail.streak.since = min(trail.streak.since, library_grew_since)
         causes: dict[str, list[Place]] = defaultdict(list)
         for path, place in census.places.items():
-            if (trail := self._trails.get(path)) and trail.is_growing:
+            if (trail := self._trails.get(path)) and trail.is_growing and not trail.is_false_chain():
                 causes[f"{_cause_of(place)} {trail.holds_graph}"].append(place)
         found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
         return [*refilling, *(lead for leads in found for lead in leads)]
@@ -79,7 +79,9 @@ class Holders:
         for path, trail in list(self._trails.items()):
             if path in census.places:
                 streak, rate = trail.streak, trail.per_step() if trail.streak else _NO_CHANGE
-                trail.observe(interval, change.get(path, _NO_CHANGE), tensors.get(path, ()), path in touchable)
+                trail.observe(
+                    interval, change.get(path, _NO_CHANGE), tensors.get(path, ()), path in touchable, census.scales.seen
+                )
                 trail.compare_items(census.places[path].obj, census.scales.shapes)
                 if streak and trail.streak is None and census.places[path].items:
                     trail.refill_rate = rate
@@ -117,8 +119,7 @@ class Holders:
             first = max(trails, key=lambda trail: trail.streak.span if trail.streak else 0)
             assert first.streak is not None
             streak = first.streak
-            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
-            if not self._is_borne_out(first, streak, rate) or self._is_bystander(first, streak, trails, held):
+            if not self._is_borne_out(first, streak, rate):
                 continue
             # The last batch, or its activations, are as large as the batches have become.
             follows_batch = (
@@ -126,6 +127,7 @@ class Holders:
                 and rate.cpu_bytes + rate.gpu_bytes > 0
             )
             is_workload = follows_batch and self._trends.workload_grew(streak.since, streak.last_rise)
+            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
             holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, held)
             leads.append(
                 Lead(
@@ -151,17 +153,6 @@ class Holders:
             return True
         middle = (streak.since + streak.last_rise) // 2
         return self._trends.kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
-
-    def _is_bystander(self, first: Trail, streak: Streak, trails: list[Trail], held: list[Tensor]) -> bool:
-        """Settled early, as a lead with a graph is taken to explain all growth, and would hide the true holder."""
-        if not (first.holds_graph and first.is_chain) or first.is_proven_chain:
-            return False
-        if streak.rises < 2:
-            return first.is_bystander
-        first.is_proven_chain = may_span_steps(list(filter(has_graph, held))[:_MOST_HEADS_WEIGHED], self._timeline)
-        for trail in () if first.is_proven_chain else trails:
-            trail.dismiss()
-        return not first.is_proven_chain
 
     def _describe(self, holder: Holder, trails: list[Trail], census: Census) -> Case | None:
         holder = with_numbered_attributes(holder, census)

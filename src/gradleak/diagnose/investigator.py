@@ -157,9 +157,10 @@ class Investigator:
         pressure = None if occasion.validation_batches else self._own_pressure(lead, progress, outcome)
         if not pressure and self._will_fit(lead):
             return
-        if occasion.rising and not streak.last_gain and streak.phase == "training":
+        rests_until = streak.last_rise + streak.pause_allowed
+        if occasion.rising and not streak.last_gain and rests_until > progress.step:
             # If it has filled up, whatever still grows then is something else.
-            outcome.look_at(max(progress.step + 1, streak.last_rise + streak.pause_allowed))
+            outcome.look_at(rests_until)
         if progress.last_epoch_end >= streak.first_seen:
             file.epoch_seen_at = min(file.epoch_seen_at, progress.step)
         has_lasted = streak.has_lasted(needed)

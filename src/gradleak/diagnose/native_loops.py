@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import types
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.orphans import Pile
 from gradleak.diagnose.reach import tensors_in
 from gradleak.diagnose.source import Site
+from gradleak.diagnose.syntax import targets_of
 from gradleak.measure.walk import WEIGHING_CAP, walk
 from gradleak.report import units
 from gradleak.report.finding import Finding
@@ -27,6 +29,7 @@ from gradleak.torch_private import Node
 
 _MOST_NODES = 5_000
 _HOOKS_TRIED = 8
+_MOST_SLICES = 8
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _node_hook(pile: Pile, scene: Scene) -> Case | None:
 
 
 def _hook_case(hook: object, tensors: list[Tensor], scene: Scene) -> Case:
-    function = source.plain_function(hook)
+    function = source.plain_function(hook.func if type(hook) is functools.partial else hook)
     name = function.__name__ if function else objects.name_of(type(hook))
 
     def score(method: str, call: ast.Call, _: Site) -> float:
@@ -183,7 +186,7 @@ def _write_over_saved_view(pile: Pile, scene: Scene) -> Case | None:
                 return _loop(
                     written,
                     scene,
-                    source.best(source.sites(scene.files, "["), _writes_from_own_view),
+                    _write_site(scene.files),
                     culprit=f"in-place write ({writer})",
                     summary="An in-place write goes over a view that the graph has saved, and no backward frees it",
                     chain=f"tensor -> {writer} -> {saver} -> saved view -> tensor",
@@ -192,15 +195,26 @@ def _write_over_saved_view(pile: Pile, scene: Scene) -> Case | None:
     return None
 
 
-def _writes_from_own_view(site: Site) -> float:
-    """Whether a statement writes into a tensor something that it computes from a slice of the same tensor."""
-    node = site.node
-    target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
-    if not isinstance(node, (ast.Assign, ast.AugAssign)) or not isinstance(target, ast.Subscript):
+def _write_site(files: Iterable[str]) -> Site | None:
+    """The statement that writes into a tensor something that was computed from a slice of the same tensor."""
+    slices_behind: dict[tuple[str, str], list[ast.Subscript]] = {}
+
+    def score(site: Site) -> float:
+        value = getattr(site.node, "value", None)
+        parts = list(ast.walk(value)) if value and targets_of(site.node) else []
+        own = [part for part in parts if isinstance(part, ast.Subscript)]
+        names = (part.id for part in parts if isinstance(part, ast.Name))
+        slices = own + [one for name in names for one in slices_behind.get((site.function, name), ())]
+        for target in targets_of(site.node):
+            if isinstance(target, ast.Name):
+                slices_behind[site.function, target.id] = slices[-_MOST_SLICES:]
+            elif isinstance(target, ast.Subscript) and any(
+                ast.dump(one.value) == ast.dump(target.value) for one in slices
+            ):
+                return 1 + any(isinstance(part, ast.Slice) for part in site.parts()) + 0.5 * bool(own)
         return 0
-    slices = [part for part in ast.walk(node.value) if isinstance(part, ast.Subscript)]
-    is_own = any(ast.dump(part.value) == ast.dump(target.value) for part in slices)
-    return is_own * (1 + any(isinstance(part, ast.Slice) for part in ast.walk(node)))
+
+    return source.best(source.sites(files, "["), score)
 
 
 def _pile_finding(pile: Pile, site: Site | None, **words: str) -> Finding:

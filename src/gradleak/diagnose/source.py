@@ -117,7 +117,10 @@ def parse(file: str, text: str) -> Iterator[Site]:
 
 
 def sites_in(function: types.FunctionType) -> list[Site]:
-    code = function.__code__
+    return sites_of(function.__code__)
+
+
+def sites_of(code: types.CodeType) -> list[Site]:
     found = [site for site in sites([code.co_filename], "") if site.node.lineno >= code.co_firstlineno]
     definition = next((site.node for site in found if getattr(site.node, "name", None) == code.co_name), None)
     return [site for site in found if definition and site.node.lineno <= (definition.end_lineno or 0)]

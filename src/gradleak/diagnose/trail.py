@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradleak import torch_private
 from gradleak.detect.course import Course
 from gradleak.detect.streak import Interval, Streak
 from gradleak.diagnose import objects
+from gradleak.diagnose.chain import Chain
 from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.tally import Tally
-from gradleak.measure.walk import Mark, mark_head
 
 _LEAST_GAIN = 64
 _SHARE_THAT_RELEASES = 0.25
-# So many tensors may be only the newest of the holder's.
-_A_SAMPLE = 128
 
 
 class Trail:
@@ -34,8 +31,7 @@ class Trail:
         self.is_chain = False
         """One tensor whose history grows, and not a growing number of tensors."""
         self.is_bystander = False
-        """It seemed to be a chain, but has one step's graph at a time. Someone else keeps the earlier ones."""
-        self.is_proven_chain = False
+        """It has seemed to be a chain, when someone else kept its earlier graphs."""
         self.has_witnesses = False
         self.kept_its_items = False
         self.longest_released = -1
@@ -47,16 +43,20 @@ class Trail:
         self._identities: tuple[int, ...] = ()
         self._first, self._later = Tally(), Tally()
         self._witnesses: list[weakref.ref[Tensor]] = []
-        self._head: tuple[int, weakref.ref[Mark]] | None = None
-        self._head_tensor: weakref.ref[Tensor] | None = None
+        self._chain = Chain()
 
     @property
     def is_growing(self) -> bool:
         return bool(self.streak and self.streak.is_active and not (self._course and self._course.has_faded))
 
-    def observe(self, interval: Interval, change: Tally, tensors: Sequence[Tensor], may_touch: bool) -> None:
+    def observe(
+        self, interval: Interval, change: Tally, tensors: Sequence[Tensor], may_touch: bool, seen: Container[int]
+    ) -> None:
+        """`seen` has the identity of every object that the census reached."""
         more_graphs = change.graphs > 0.5
-        chain_grew, chain_died = (False, False) if more_graphs and self.streak else self._follow(tensors, may_touch)
+        chain_grew = chain_died = False
+        if not (more_graphs and self.streak):
+            chain_grew, chain_died = self._chain.follow(tensors, may_touch, seen)
         graph_grew = more_graphs or chain_grew
         if self.streak and (self._let_go(change) or (self.holds_graph and chain_died and not more_graphs)):
             self.release()
@@ -91,11 +91,22 @@ class Trail:
     def release(self) -> None:
         if self.streak:
             self.longest_released = max(self.longest_released, self.streak.span)
-        self.streak, self._witnesses, self.is_proven_chain = None, [], False
+        self.streak, self._witnesses = None, []
+        self._chain.forget_start()
 
     def dismiss(self) -> None:
         self.release()
         self.is_bystander = True
+
+    def is_false_chain(self) -> bool:
+        """Settled early, as a lead with a graph is taken to explain all growth, and would hide the true holder."""
+        if not (self.streak and self.holds_graph and self.is_chain):
+            return False
+        if self.streak.rises < 2:
+            return self.is_bystander
+        if not self._chain.reaches_its_start(self.streak.span):
+            self.dismiss()
+        return self.streak is None
 
     def per_step(self) -> Tally:
         assert self.streak is not None
@@ -117,17 +128,3 @@ class Trail:
             return True
         is_one_tensor = self._first.tensors + self._later.tensors + change.tensors < 1.5
         return bool(self._witnesses) and not is_one_tensor and all(ref() is None for ref in self._witnesses)
-
-    def _follow(self, tensors: Sequence[Tensor], may_touch: bool) -> tuple[bool, bool]:
-        """Whether the newest node has changed while the last one lives on, and whether the last one has died."""
-        head = next(filter(torch_private.has_graph, tensors), None) if may_touch else None
-        last = self._head_tensor and self._head_tensor()
-        if last is not None and last is not head and (len(tensors) >= _A_SAMPLE or id(last) in map(id, tensors)):
-            return False, False  # In a sliding window, the last head says nothing until it has left.
-        earlier, self._head, self._head_tensor = self._head, None, None
-        if head is not None:
-            self._head, self._head_tensor = mark_head(head), weakref.ref(head)
-        if earlier is None:
-            return False, False
-        died = earlier[1]() is None
-        return not died and self._head is not None and self._head[0] > earlier[0], died

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from gradleak.detect.progress import Progress
 from gradleak.detect.trend import Growth
@@ -21,6 +22,11 @@ _SLOW_SECONDS = 0.4
 _SHARE_OF_RUN = 0.003
 
 
+class _Attempt(NamedTuple):
+    case: Case | None = None
+    was_unexplained: bool = False
+
+
 class Unreached:
     def __init__(self, user_code: UserCode, patience: int, trends: Trends) -> None:
         self.library = LibraryGlobals(user_code)
@@ -32,8 +38,8 @@ class Unreached:
         """Of the growth that the last search was for."""
         self._patience, self._trends = patience, trends
         self._searched_at: list[int] = []
-        self._not_before = 0.0
-        self._proofs: dict[tuple[str, int], Case | None] = {}
+        self._not_before = self._second_scan_due = 0.0
+        self._proofs: dict[tuple[str, int], _Attempt] = {}
 
     @property
     def is_half_done(self) -> bool:
@@ -59,10 +65,14 @@ class Unreached:
         # A scan reads every object in the process, and can find only tensors.
         if urgent or self._owes_scan or keeps_tensors or self.orphans.growing():
             self.orphans.scan(census, progress.step, progress.validations, began)
-            self._owes_scan = self.orphans.scans == 1
+            if self.orphans.scans == 1:
+                # Every fifth of a trend's span has its share of the gain.
+                longest = max((growth.span for growth in rising.values()), default=0)
+                self._second_scan_due = progress.step + max(1, min(longest / 5, self._patience))
+            self._owes_scan = progress.step < self._second_scan_due
         cost = time.perf_counter() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
-        proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile))]
+        proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile), _Attempt()).case]
         looks = unexplained and not proven
         self._owes_look = looks and not self.library.has_baseline
         follows_library = looks and self.library.look()
@@ -75,7 +85,7 @@ class Unreached:
             follows_library
             or self.is_half_done
             or len(self._searched_at) < 2
-            or any(streak.last_gain and not streak.has_lasted(self._patience) for streak in unsettled)
+            or any((one.last_gain or one.is_young) and not one.has_lasted(self._patience) for one in unsettled)
         )
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0
         self._not_before = progress.step + max(self._patience, 2 * (progress.step - began), by_clock)
@@ -91,7 +101,11 @@ class Unreached:
             if leads:
                 scene = Scene(scene.files, scene.timeline, scene.functions_seen, is_unexplained=False)
             identity = _identity(pile)
-            case = self._proofs[identity] = known[identity] if identity in known else prove(pile, scene)
+            attempt = known.get(identity)
+            # Circumstantial proofs may have been passed over for a lead that has since come to nothing.
+            if attempt is None or (scene.is_unexplained and not (attempt.case or attempt.was_unexplained)):
+                attempt = _Attempt(prove(pile, scene), scene.is_unexplained)
+            self._proofs[identity], case = attempt, attempt.case
             if case and case.finding.culprit not in leads:
                 size, on_host = case.finding.bytes_per_step, case.finding.device == "cpu"
                 leads[case.finding.culprit] = Lead(
