@@ -85,7 +85,7 @@ class Holders:
                 trail.compare_items(census.places[path].obj, census.scales.shapes)
                 if streak and trail.streak is None and census.places[path].items:
                     trail.refill_rate = rate
-                if trail.streak is None and trail.refill_rate and change.get(path, _NO_CHANGE) != _NO_CHANGE:
+                if trail.streak is None and trail.refill_rate and _has_moved(trail, change.get(path, _NO_CHANGE)):
                     rates = trail.refill_rate.host_bytes, trail.refill_rate.gpu_bytes
                     again = Streak(interval, 1, self._options.patience)
                     refilling.append(
@@ -167,6 +167,11 @@ class Holders:
                 trail.dismiss()
             return None
         return holder_case(holder, cost, census)
+
+
+def _has_moved(trail: Trail, change: Tally) -> bool:
+    """A full window of graphs lets go all the time, and its container's size wavers, but it is not refilling."""
+    return abs(change.graphs) > 0.5 if trail.holds_graph else change != _NO_CHANGE
 
 
 def _no_case() -> None:
