@@ -38,9 +38,10 @@ def test_the_gradient_is_right_at_any_scale(scale):
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 1e8])
-def test_a_constant_input_has_zero_gradients(value):
-    x = torch.full((3, 7), value, requires_grad=True)
-    (first,) = torch.autograd.grad(custom_std(x, 1).sum(), x, create_graph=True)
+@pytest.mark.parametrize(("shape", "dim"), [((3, 7), 1), ((1, 7), 1), ((7,), None), ((1000,), 0)])
+def test_a_constant_input_has_zero_gradients(value, shape, dim):
+    x = torch.full(shape, value, requires_grad=True)
+    (first,) = torch.autograd.grad(custom_std(x, dim).sum(), x, create_graph=True)
     assert not first.any()
     assert torch.autograd.grad(first.sum(), x)[0].isfinite().all()
 

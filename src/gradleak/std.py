@@ -52,7 +52,9 @@ class CustomStd(torch.autograd.Function):
         wide = torch.promote_types(input.dtype, torch.float32)
         values = input.to(wide)
         std = std.reshape(shape).to(wide.to_real() if wide.is_complex else wide)
-        constant = std == 0
+        # Rounding can give a constant input a tiny standard deviation, and torch then a gradient of order 1.
+        first = values[tuple(slice(0, 1) if axis in reduced else slice(None) for axis in range(input.dim()))]
+        constant = (std == 0) | ((values != first).sum(ctx.axes, keepdim=True) == 0)
         # Replaced before the division, so that second derivatives see no 0/0 either.
         floored = std.masked_fill(constant, 1).clamp(min=ctx.eps)
         standardised = (values - values.mean(ctx.axes, keepdim=True)) / floored
