@@ -5,6 +5,7 @@ import torch
 from mechanisms import Clip
 from support import Gate
 from test_function_cycles import WRAPPERS, InPlace, Releasing, SavesView, Wrapping, checkpointed
+from torch.utils.checkpoint import checkpoint
 
 from gradleak import LeakError, check_function, torch_private
 
@@ -38,6 +39,7 @@ def test_a_leak_raises_with_the_diagnosis(fn, extra, named):
     with pytest.raises(LeakError, match=named) as caught:
         check_function(fn, torch.randn(4, 4, requires_grad=True), *extra)
     assert caught.value.report.findings[0].confirmed
+    assert caught.value.report.findings[0].bytes_per_step > 0
     assert "suspected" not in str(caught.value)
 
 
@@ -61,6 +63,17 @@ def test_what_does_not_leak_passes_and_is_left_as_it_was():
         assert check_function(fn, x) is None
     assert check_function(Wrapping, x, torch.Tensor.detach) is None
     assert (x.grad, layer.weight.grad, torch.equal(x, before)) == (None, None, True)
+
+
+def test_gradients_behind_a_reentrant_backward_are_left_as_they_were():
+    layer = torch.nn.Linear(4, 4)
+    layer.bias.grad = torch.zeros(4)
+    check_function(functools.partial(checkpoint, layer, use_reentrant=True), torch.randn(4))
+    assert (layer.weight.grad, layer.bias.grad.any()) == (None, False)
+
+
+def test_a_sparse_output():
+    assert check_function(torch.Tensor.to_sparse, torch.randn(4, 4)) is None
 
 
 @pytest.mark.parametrize("size", [12, 20, 128])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
@@ -10,6 +12,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from gradleak import torch_private
 from gradleak.diagnose.census import Roots
 from gradleak.diagnose.objects import Shapes
 from gradleak.diagnose.reach import tensors_in
@@ -43,8 +46,11 @@ def check_function(fn: type[torch.autograd.Function] | Callable[..., Any], *args
     if not callable(fn):
         refuse("fn", fn, "a torch.autograd.Function class, or a callable")
     call = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
+    # A backward that starts another, as checkpointing does, reaches leaves that its graph does not show.
+    with torch_private.no_overrides():
+        leaves = [one for one in all_tensors() if one.requires_grad and one.is_leaf]
     for with_backward in (True, False):
-        trial = partial(_trial, call, args, with_backward)
+        trial = partial(_trial, call, args, with_backward, leaves)
         # The collector would erase the commonest leak.
         with collector_paused(), torch.inference_mode(False), torch.enable_grad():
             findings = _diagnose(trial, fn) if _leaves_something(trial) else []
@@ -52,22 +58,34 @@ def check_function(fn: type[torch.autograd.Function] | Callable[..., Any], *args
             raise LeakError(Report([_as_verdict(one, with_backward) for one in findings], steps=findings[0].step))
 
 
-def _trial(call: Callable[..., Any], args: tuple[Any, ...], with_backward: bool) -> list[Any]:
+def _trial(call: Callable[..., Any], args: tuple[Any, ...], with_backward: bool, leaves: list[Tensor]) -> list[Any]:
     """One call. Returns weak references to the marks on its graph."""
     none_marked = not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     result = call(*(_fresh(arg, none_marked) if isinstance(arg, Tensor) else arg for arg in args))
     outputs = [tensor for tensor, _ in tensors_in(result, Shapes()) if tensor.grad_fn is not None]
     graph = walk(outputs, cap=COUNTING_CAP, shallow_is_safe=True)
     if outputs and with_backward:
-        grads = [(leaf.variable, leaf.variable.grad) for _, leaf in graph.leaves]
-        try:
-            for leaf, _ in grads:
-                leaf.grad = None
-            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
-        finally:
-            for leaf, grad in grads:
-                leaf.grad = grad
+        with _grads_set_aside([*leaves, *(leaf.variable for _, leaf in graph.leaves)]):
+            torch.autograd.backward(outputs, [_any_gradient(output) for output in outputs])
     return [weakref.ref(graph.mark)] if graph.mark else []
+
+
+@contextmanager
+def _grads_set_aside(leaves: list[Tensor]) -> Iterator[None]:
+    with torch_private.no_overrides():
+        grads = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+    try:
+        yield
+    finally:
+        with torch_private.no_overrides():
+            for leaf, grad in zip(leaves, grads):
+                leaf.grad = grad
+
+
+def _any_gradient(output: Tensor) -> Tensor:
+    return torch.ones_like(output) if output.layout == torch.strided else output.detach().clone()
 
 
 def _fresh(tensor: Tensor, none_marked: bool) -> Tensor:

@@ -102,6 +102,8 @@ class Unreached:
                 scene = Scene(scene.files, scene.timeline, scene.functions_seen, is_unexplained=False)
             identity = _identity(pile)
             attempt = known.get(identity)
+            if attempt and attempt.case and pile.streak.is_young and not attempt.case.finding.bytes_per_step:
+                attempt = None  # It had left too few graphs to weigh.
             # Circumstantial proofs may have been passed over for a lead that has since come to nothing.
             if attempt is None or (scene.is_unexplained and not (attempt.case or attempt.was_unexplained)):
                 attempt = _Attempt(prove(pile, scene), scene.is_unexplained)
