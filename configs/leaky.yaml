@@ -1,4 +1,4 @@
-# LEAKS ON PURPOSE: the run is halted after three batches, with exit status 3.
+# LEAKS ON PURPOSE: the run is halted within five batches, with exit status 3.
 # gradleak fit --config configs/leaky.yaml
 seed_everything: 0
 model:

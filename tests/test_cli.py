@@ -87,6 +87,7 @@ BAD = {
     "not a mapping": ("- a\n", "must hold sections"),
     "tab": (LEAKY.replace("  max_epochs", "\tmax_epochs"), "line 9: YAML does not allow a tab"),
     "Latin-1": (("# é\n" + LEAKY).encode("latin-1"), "line 1: this is not UTF-8"),
+    "bare star": (LEAKY + "        ignore: *.cache\n", "line 16: a value that starts with * needs quotes"),
     "cut off": (LEAKY + "        ignore: [a,", "not valid YAML"),
     "repeated key": (LEAKY + "        on_leak: warn\n", "'on_leak' is repeated from line 15"),
     "letter case": (LEAKY.replace("stop", "Stop"), "line 15: on_leak='Stop' is not allowed: it must be one of 'warn'"),
@@ -115,6 +116,11 @@ def test_a_bad_file_exits_2_with_a_short_message_that_names_the_cause(name, caps
     message = capsys.readouterr().err.partition("gradleak: error:")[2]
     assert cause in message
     assert len(message.splitlines()) <= 4
+
+
+def test_a_second_monitor_is_pointed_out(caplog):
+    assert fit(LEAKY, f"--config={ROOT / 'configs' / 'monitor.yaml'}") == 3
+    assert "several LeakMonitors" in caplog.text
 
 
 def test_a_missing_file(capsys):

@@ -68,8 +68,11 @@ def _check(path: str, text: str) -> None:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line if mark else 0
-        has_tab = "\t" in "".join(text.splitlines()[line : line + 1])
-        problem = "YAML does not allow a tab here. Use spaces" if has_tab else f"not valid YAML: {error.problem}"
+        shown, problem = "".join(text.splitlines()[line : line + 1]), f"not valid YAML: {error.problem}"
+        if "\t" in shown:
+            problem = "YAML does not allow a tab here. Use spaces"
+        elif error.context == "while scanning an alias":
+            problem = "a value that starts with * needs quotes around it"
         raise BadInput(f"{path}, line {line + 1}: {problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None

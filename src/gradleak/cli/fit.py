@@ -43,6 +43,8 @@ class _Cli(LightningCLI):
         self.is_training = True
         if not self.monitors() and self.trainer.is_global_zero:
             say("gradleak: this run has no LeakMonitor. An overlay must use `callbacks+:`, and be the last --config.")
+        elif len(self.monitors()) > 1 and self.trainer.is_global_zero:
+            say("gradleak: this run has several LeakMonitors, and each reports on its own. An overlay adds one.")
 
     def monitors(self) -> list[LeakMonitor]:
         return [one for one in self.trainer.callbacks if isinstance(one, LeakMonitor)]  # type: ignore[attr-defined]
