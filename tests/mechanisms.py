@@ -355,6 +355,23 @@ class InAnOptimizer(Job):
         return optimizer
 
 
+class Averaging(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            state, now = self.state[parameter], parameter.detach() if self.defaults["fixed"] else parameter
+            state["average"] = 0.99 * state.get("average", 0.0) + 0.01 * now
+        return loss
+
+
+@leaks("retained_graph", "trainer.optimizers[0].state", 'state["average"] =', "detach()")
+class AverageInAFullOptimizer(Job):
+    def configure_optimizers(self):
+        optimizer = Averaging(self.parameters(), lr=1e-3)
+        optimizer.defaults["fixed"] = self.fixed
+        return optimizer
+
+
 @leaks("tensor_growth", "pl_module.local.rows", "self.local.rows.append(", "clear it")
 class InAnObjectOfALibrary(Job):
     def prepare(self):

@@ -31,7 +31,7 @@ from support import (
     watch,
 )
 from torch.utils.data import DataLoader, IterableDataset
-from torchmetrics import Metric
+from torchmetrics import AUROC, Metric
 
 from gradleak import Report, torch_private
 from gradleak.detect.trends import Trends
@@ -237,6 +237,35 @@ def test_the_state_of_a_metric_is_named():
             self.spread.update(hidden)
 
     assert only(watch(Measures(), 60)).chain[:2] == ("pl_module.spread", "embeddings")
+
+
+def test_a_metric_whose_states_hold_graphs_and_plain_tensors_is_one_finding():
+    class Scores(Job):
+        def prepare(self):
+            self.area = AUROC("binary")
+
+        def after(self, loss, hidden):
+            self.area.update(hidden[0].sigmoid(), (hidden[1] > 0).long())
+
+    finding = only(watch(Scores(), 60))
+    assert (finding.culprit, finding.kind, "reset()" in finding.fix) == ("pl_module.area", "retained_graph", True)
+
+
+def test_graphs_that_have_just_been_released_are_not_put_down_to_cpp(caplog):
+    class ClearedByRareValidation(LossList, Validated):
+        epoch_length = 100
+
+        def on_validation_epoch_end(self):
+            self.kept.clear()
+
+    assert not watch(ClearedByRareValidation(), 900, {"check_val_every_n_epoch": 3}, patience=100).findings
+    assert "pl_module.kept" in caplog.text
+    assert "no holder was found" not in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["kept", "self.kept"])
+def test_a_pattern_that_nearly_matches_is_pointed_out(pattern):
+    assert f"ignore={pattern!r} does not match it" in only(watch(Hoarder(), 60, ignore=["other", pattern])).notes[-1]
 
 
 def test_a_leak_that_slows_down_is_still_named():

@@ -69,7 +69,7 @@ class Engine:
         self.is_exhaustive = False
         """Search as hard as possible at every review, whatever it costs."""
         self.history = History()
-        self.docket = Docket(self._with_forecast)
+        self.docket = Docket(self._completed)
         self.sampler = Sampler(device, options.patience, faults)
         self._options, self._faults, self._refresh = options, faults, refresh
         self._new_budget = partial(Budget, options.max_growth, self.sampler.memory.headroom, reaction_steps)
@@ -280,6 +280,12 @@ class Engine:
     def _in_phase(self, findings: dict[str, Finding]) -> dict[str, Finding]:
         phase = self.progress.phase
         return findings if phase == "training" else {key: replace(one, phase=phase) for key, one in findings.items()}
+
+    def _completed(self, finding: Finding) -> Finding:
+        if pattern := self._options.near_miss(finding.culprit):
+            note = f"ignore={pattern!r} does not match it. If it is meant to grow, pass {finding.culprit!r}."
+            finding = replace(finding, notes=(*finding.notes, note))
+        return self._with_forecast(finding)
 
     def _with_forecast(self, finding: Finding) -> Finding:
         if finding.repaired:

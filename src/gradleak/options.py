@@ -45,6 +45,11 @@ class Options:
             re.match(".*".join(map(re.escape, pattern.split("*"))) + r"($|[.\[])", culprit) for pattern in self.ignore
         )
 
+    def near_miss(self, culprit: str) -> str | None:
+        """A pattern that was probably meant for `culprit`, as `self.replay` for `pl_module.replay`."""
+        tails = {f"*.{pattern.removeprefix('self.')}": pattern for pattern in self.ignore}
+        return next((pattern for tail, pattern in tails.items() if Options(ignore=(tail,)).ignores(culprit)), None)
+
 
 def refuse(name: str, value: object, allowed: str) -> NoReturn:
     raise ValueError(f"{name}={value!r} is not allowed: it must be {allowed}.")

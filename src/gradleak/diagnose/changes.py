@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Container, Mapping
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from torch import Tensor
 from gradleak.detect.trend import Growth
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.tally import Tally
+
+_MANY_GRAPHS = 8
 
 
 class Accounts:
@@ -25,7 +28,10 @@ class Accounts:
         for one in change.values():
             net.add(one)
         self._entries.append((step, net))
-        if (freed := -sum(min(0.0, one.bytes) for one in change.values())) > 0:
+        # A tally leaves out the graphs behind its tensors, which may be any size.
+        if any(one.graphs < -_MANY_GRAPHS for one in change.values()):
+            self._last_release = step, math.inf
+        elif (freed := -sum(min(0.0, one.bytes) for one in change.values())) > 0:
             self._last_release = step, freed
 
     def cover(self, growth: Growth, on_gpu: bool) -> bool:

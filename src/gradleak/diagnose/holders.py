@@ -61,7 +61,8 @@ class Holders:
         causes: dict[str, list[Place]] = defaultdict(list)
         for path, place in census.places.items():
             if (trail := self._trails.get(path)) and trail.is_growing and not trail.is_false_chain():
-                causes[f"{_cause_of(place)} {trail.holds_graph}"].append(place)
+                # A metric's states are filled and reset together, with graphs or without.
+                causes[f"{_cause_of(place)} {_is_metric(_named_place(place)) or trail.holds_graph}"].append(place)
         found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
         return [*refilling, *(lead for leads in found for lead in leads)]
 
@@ -107,7 +108,7 @@ class Holders:
         """One lead for the places that are meant to grow, and one for the rest."""
         whole_cause = self._options.ignores(_culprit(places))
         parts: dict[bool, list[Place]] = defaultdict(list)
-        for place in places:
+        for place in sorted(places, key=lambda one: not self._trails[one.path].holds_graph):
             on_purpose = place.path.startswith(roots.kept_on_purpose)
             parts[whole_cause or on_purpose or self._options.ignores(place.path)].append(place)
         leads = []
@@ -116,7 +117,7 @@ class Holders:
             rate = Tally()
             for trail in trails:
                 rate.add(trail.per_step())
-            first = max(trails, key=lambda trail: trail.streak.span if trail.streak else 0)
+            first = max(trails, key=lambda trail: (trail.holds_graph, trail.streak.span if trail.streak else 0))
             assert first.streak is not None
             streak = first.streak
             if not self._is_borne_out(first, streak, rate):
@@ -142,7 +143,7 @@ class Holders:
                     or members[0].is_partial,
                     is_excused=is_excused or is_workload or not _matters(members[0], first, rate),
                     longest_released=first.longest_released,
-                    steps_to_full=_steps_to_full(members[0], first.streak),
+                    steps_to_full=_steps_to_full(members[0], first.streak, first.grows_within),
                 )
             )
         return leads
@@ -187,9 +188,13 @@ def _matters(place: Place, trail: Trail, rate: Tally) -> bool:
     return rate.bytes >= (_LEAST_TENSOR_RATE if in_tensors else _LEAST_PYTHON_RATE)
 
 
+def _is_metric(place: Place) -> bool:
+    return objects.is_from(type(place.obj), "torchmetrics")
+
+
 def _named_place(place: Place) -> Place:
     """The outermost metric above `place`, or else the nearest place above it that is a variable and not an item."""
-    metrics = [one for one in place.ancestry() if objects.is_from(type(one.obj), "torchmetrics")]
+    metrics = [one for one in place.ancestry() if _is_metric(one)]
     return metrics[-1] if metrics else next(one for one in place.ancestry() if not one.is_item)
 
 
@@ -210,13 +215,13 @@ def _cause_of(place: Place) -> str:
 def _culprit(places: list[Place]) -> str:
     named = _named_place(places[0])
     siblings = [place.path for place in places if _named_place(place) is named]
-    if len(siblings) > 1 or objects.is_from(type(named.obj), "torchmetrics"):
+    if len(siblings) > 1 or _is_metric(named):
         return named.path
     # A linked list has no end to its path.
     return re.sub(r"(\.\w+)\1{2,}.*", "", places[0].path)
 
 
-def _steps_to_full(place: Place, streak: Streak) -> float:
+def _steps_to_full(place: Place, streak: Streak, grows_within: bool) -> float:
     capacity = place.capacity
     owner = place.parent.obj if place.parent else None
     if issubclass(type(owner), queue.Queue):
@@ -224,7 +229,7 @@ def _steps_to_full(place: Place, streak: Streak) -> float:
     elif issubclass(type(owner), torch.optim.Optimizer) and place.name == "state":
         groups = object.__getattribute__(owner, "__dict__").get("param_groups", [])
         parameters = sum(len(group["params"]) for group in groups)
-        capacity = parameters if place.items <= parameters else None
+        capacity = parameters if place.items <= parameters and not grows_within else None
     if capacity is None:
         return math.inf
     return max(0, capacity - place.items) * max(1, streak.last_rise - streak.since) / max(1, place.items)

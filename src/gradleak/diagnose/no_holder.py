@@ -25,6 +25,7 @@ _UNREAD_HEAP = (
     "The C heap could not be read often enough to tell a leak in a C extension from fragmentation.",
     "set MALLOC_MMAP_THRESHOLD_=65536 or preload jemalloc. If it goes on, `memray run --native` shows who allocates.",
 )
+_LOOK_IN_CPP = "look for saved_tensors_hooks, in-place writes and C++ extensions on branches that get no backward."
 _BY_MEASURE = {
     "gpu_allocated": (
         "GPU tensors held outside Python",
@@ -86,6 +87,7 @@ def no_holder_finding(
     elif "stale_nodes" in rising:
         kind, culprit = "retained_graph", "graphs held outside Python"
         points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
+        fix = _LOOK_IN_CPP
     also = [one.title for name, one in MEASURES.items() if name in rising and name != measure]
     notes = [
         f"Growing by {units.size(growth.rate)} a step: {title}."
@@ -129,5 +131,5 @@ def _about_orphans(pile: Pile) -> tuple[str, str, str]:
     return (
         "tensors held by C++",
         f"{left} No Python object holds the one that was traced.",
-        "look for saved_tensors_hooks, in-place writes and C++ extensions on branches that get no backward.",
+        _LOOK_IN_CPP,
     )

@@ -14,6 +14,7 @@ from gradleak.report import units
 
 _MESSAGE = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
 _HOLDERS_SHOWN = 5
+_SMALLEST_SHOWN = 4096
 _SHARE_THAT_MATTERS = 0.02
 
 
@@ -48,7 +49,8 @@ def largest_holders(census: Census, on_gpu: bool) -> list[str]:
     sizes: Counter[str] = Counter()
     for place in census.places.values():
         sizes[_heading(place)] += int(place.tally.gpu_bytes if on_gpu else place.tally.host_bytes)
-    rows = [f"  {units.size(size):>10}  {path}" for path, size in sizes.most_common(_HOLDERS_SHOWN) if size]
+    least = max(_SMALLEST_SHOWN, max(sizes.values(), default=0) // 1000)
+    rows = [f"  {units.size(size):>10}  {path}" for path, size in sizes.most_common(_HOLDERS_SHOWN) if size >= least]
     return [f"The largest holders on the {'GPU' if on_gpu else 'host'}:", *rows] if rows else []
 
 

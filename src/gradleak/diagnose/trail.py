@@ -34,6 +34,8 @@ class Trail:
         """It has seemed to be a chain, when someone else kept its earlier graphs."""
         self.has_witnesses = False
         self.kept_its_items = False
+        self.grows_within = False
+        """Its last gain came with no new item."""
         self.longest_released = -1
         self.refill_rate: Tally | None = None
         """How fast it grew before it last let go."""
@@ -82,6 +84,8 @@ class Trail:
         """Most Python objects take no weak reference, so their witness is an identity at a position."""
         shape = shapes.of(holder)
         count = objects.length(holder, shape) if shape.container and self.streak else 0
+        if self.streak and self.streak.last_gain:
+            self.grows_within = count == self._items
         if count != self._items:
             again = objects.identities_at(holder, shape, (0, self._items - 1)) if 0 < self._items < count else None
             self.kept_its_items = again == self._identities

@@ -14,9 +14,9 @@ _MOST_FINDINGS = 20
 class Docket:
     """A confirmed finding stays. A suspected one stays only while reviews go on suspecting it."""
 
-    def __init__(self, forecast: Callable[[Finding], Finding]) -> None:
+    def __init__(self, complete: Callable[[Finding], Finding]) -> None:
         self.has_news = False
-        self._forecast = forecast
+        self._complete = complete
         self._by_source: dict[str, dict[str, Finding]] = {}
 
     def findings(self) -> list[Finding]:
@@ -36,9 +36,9 @@ class Docket:
         for key, finding in current.items():
             earlier = before.get(key)
             if earlier and _state(earlier) == _state(finding):
-                after[key] = earlier if earlier.confirmed else self._forecast(replace(finding, step=earlier.step))
+                after[key] = earlier if earlier.confirmed else self._complete(replace(finding, step=earlier.step))
             elif (finding.confirmed or key not in after) and (earlier or len(after) < _MOST_FINDINGS):
-                after[key] = self._forecast(replace(finding, step=step))
+                after[key] = self._complete(replace(finding, step=step))
         self.has_news |= {key: _state(one) for key, one in before.items()} != {
             key: _state(one) for key, one in after.items()
         }

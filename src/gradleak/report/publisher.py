@@ -70,4 +70,5 @@ class Publisher:
         elif self._on_leak == "stop":
             say(f"gradleak: {finding}\n", logging.ERROR)
         elif self._on_leak == "warn":
-            warnings.warn(f"{finding}\n", LeakWarning, stacklevel=1)
+            # With no file, Python prints no line of ours under the diagnosis.
+            warnings.warn_explicit(f"{finding}\n", LeakWarning, "<gradleak>", 0, module=__name__)
