@@ -6,6 +6,7 @@ import heapq
 import pytest
 import torch
 from support import Job, only, watch
+from torch.utils.data import DataLoader, IterableDataset
 
 LIMIT = 90
 
@@ -287,6 +288,140 @@ class WhileAMethodSaysSo(Job):
             self.kept.append(loss)
 
 
+def flush(rows):
+    rows.clear()
+
+
+def keep_newest(count, entries):
+    del entries[:-count]
+
+
+def newest(entries):
+    return entries[-LIMIT:]
+
+
+class ClearedByAFunction(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            flush(self.kept)
+
+
+class ClearedByAFunctionsFunction(Job):
+    def hand_over(self, batch_of_losses):
+        flush(rows=batch_of_losses)
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.hand_over(self.kept)
+
+
+class TrimmedUnderAnotherName(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        keep_newest(LIMIT, self.kept)
+
+
+class TrimmedThroughAnAlias(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        entries = self.kept
+        del entries[:-LIMIT]
+
+
+class TrimmedInPlace(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.kept[:] = self.kept[-LIMIT:]
+
+
+class EmptiedInPlace(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.kept[:] = []
+
+
+class ReplacedByASelection(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.kept = newest(self.kept)
+
+
+class OneKeyIsEmptied(Job):
+    def prepare(self):
+        self.by_key = {"loss": []}
+
+    def after(self, loss, hidden):
+        self.by_key["loss"].append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.by_key["loss"] = []
+
+
+class OneKeyIsTrimmed(Job):
+    def prepare(self):
+        self.latest = {"loss": []}
+
+    def after(self, loss, hidden):
+        self.latest["loss"].append(loss)
+        self.latest["loss"] = self.latest["loss"][-LIMIT:]
+
+
+class RebuiltFromItsTail(Job):
+    def after(self, loss, hidden):
+        self.kept = self.kept[-LIMIT:] + [loss]  # noqa: RUF005
+
+
+class ClearedByABuiltName(Job):
+    def __init__(self):
+        super().__init__()
+        self.train_rows = []
+
+    def after(self, loss, hidden, stage="train"):
+        self.train_rows.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            getattr(self, f"{stage}_rows").clear()
+
+
+class ClearedWithOthers(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            for pile in (self.kept, []):
+                pile.clear()
+
+
+class ResetByItsName(Job):
+    def __init__(self):
+        super().__init__()
+        self.pending = []
+
+    def after(self, loss, hidden):
+        self.pending.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            for attribute in ("pending",):
+                setattr(self, attribute, [])
+
+
+class Janitor:
+    def __init__(self, mess):
+        self.floor = mess
+
+    def sweep(self):
+        self.floor.clear()
+
+
+class ClearedByAnotherOwner(Job):
+    def prepare(self):
+        self.janitor = Janitor(self.kept)
+
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.janitor.sweep()
+
+
 BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
 
 
@@ -362,6 +497,16 @@ class WhenTheLossIsFinite(Job):
             self.kept.append(loss)
 
 
+def mean_of_last(numbers):
+    return sum(numbers[-5:]) / 5
+
+
+class OnlyReadByAFunction(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        self.log("recent", mean_of_last(self.kept))
+
+
 UNBOUNDED = [
     job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__ and job not in BOUNDED
 ]
@@ -408,3 +553,35 @@ def test_a_sliding_window_makes_no_chain_of_its_slots_or_of_a_state_that_is_cut(
                 self.kept.append(hidden.detach())  # Keeps the censuses close together.
 
     assert not watch(Window(), 320, on_leak="raise").findings
+
+
+class Average:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.sum_so_far = 0.0
+
+    def update(self, value):
+        self.sum_so_far = self.sum_so_far + value
+
+
+def test_a_meter_that_an_epoch_hook_resets_is_not_halted_where_epochs_have_no_known_length():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return (torch.ones(32, 16) for _ in range(150))
+
+    class Streams(Job):
+        def prepare(self):
+            self.average = Average()
+
+        def after(self, loss, hidden):
+            self.average.update(loss)
+
+        def on_train_epoch_start(self):
+            self.average.reset()
+
+        def train_dataloader(self):
+            return DataLoader(Stream(), batch_size=None)
+
+    assert not watch(Streams(), 310, patience=10, on_leak="raise").findings

@@ -5,6 +5,7 @@ import lightning as L
 import pytest
 import torch
 from support import Gate, line_of, only, series
+from test_bounded_holders import Average
 from test_function_cycles import Releasing
 from torch.utils.tensorboard import SummaryWriter
 
@@ -39,6 +40,89 @@ def test_roots_give_their_names():
     with pytest.warns(LeakWarning), Watcher(patience=10, roots={"log": {"losses": history}}) as watcher:
         train(watcher, 120, keep=history.append)
     assert (only(watcher.report).culprit, only(watcher.report).confirmed) == ("log['losses']", True)
+
+
+WEIGHT = torch.ones(4, requires_grad=True)
+
+
+def fresh_list(watcher):
+    for _ in range(2):
+        losses = []
+        for _ in range(150):
+            losses.append(WEIGHT.sum())
+            watcher.step(losses[-1])
+
+
+def one_pass(watcher):
+    running = 0.0
+    for _ in range(150):
+        running += WEIGHT.sum()
+        watcher.step()
+
+
+def fresh_call(watcher):
+    for _ in range(2):
+        one_pass(watcher)
+
+
+def one_metered_pass(watcher):
+    average = Average()
+    for _ in range(150):
+        average.update(WEIGHT.sum())
+        watcher.step()
+
+
+def fresh_meter(watcher):
+    for _ in range(2):
+        one_metered_pass(watcher)
+
+
+def reset_meter(watcher):
+    gauge = Average()
+    for _ in range(2):
+        for _ in range(150):
+            gauge.update(WEIGHT.sum())
+            watcher.step()
+        gauge.reset()
+
+
+@pytest.mark.parametrize("loop", [fresh_list, fresh_call, fresh_meter, reset_meter])
+def test_losses_that_an_outer_loop_clears_are_never_confirmed(loop):
+    with Watcher(on_leak="raise", patience=10) as watcher:
+        loop(watcher)
+    assert not watcher.report.findings
+
+
+def test_losses_that_no_outer_loop_clears_are_confirmed():
+    with pytest.warns(LeakWarning), Watcher(patience=10) as watcher:
+        everything = []
+        for _ in range(2):
+            for _ in range(75):
+                everything.append(WEIGHT.sum())
+                watcher.step()
+            if not watcher.report.findings[0].confirmed:
+                suspicion = watcher.report.findings[0].notes[-1]
+    assert only(watcher.report).confirmed
+    assert "still held after 100 batches" in suspicion
+
+
+def test_the_line_of_a_local_is_in_the_function_that_is_running():
+    def never_called(owner):
+        rows = []
+        owner.rows.append(WEIGHT.sum())
+        rows.append(WEIGHT.mean())
+
+    rows = []
+    with Watcher(patience=10) as watcher:
+        for _ in range(40):
+            rows.append(torch.ones(1000))
+            watcher.step()
+    assert line_of(only(watcher.report)) == "rows.append(torch.ones(1000))"
+
+
+def test_the_collector_is_judged_without_the_graph_that_is_still_in_use():
+    with pytest.warns(LeakWarning, match=r"gc.collect\(\) frees this cycle"), Watcher() as watcher:
+        train(watcher, 6, Gate.apply)
 
 
 def test_a_local_variable_is_named_and_not_kept_alive():

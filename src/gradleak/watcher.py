@@ -15,6 +15,7 @@ from torch import Tensor
 from gradleak.diagnose.census import Roots
 from gradleak.diagnose.frames import calling_frames, locals_of
 from gradleak.diagnose.out_of_memory import is_out_of_memory
+from gradleak.diagnose.source import Running
 from gradleak.engine import Engine
 from gradleak.errors import LeakError
 from gradleak.faults import Faults
@@ -129,11 +130,11 @@ class Watcher:
     def _all_roots(self) -> Roots:
         frames = list(calling_frames())
         variables = {name: value for frame in reversed(frames) for name, value in locals_of(frame).items()}
-        files = tuple(frame.f_code.co_filename for frame in frames)
+        running = tuple(Running(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno) for frame in frames)
         return Roots(
             self._roots,
             variables=variables,
-            files=files,
+            running=running,
             modules=(str(frames[0].f_globals.get("__name__")),) if frames else (),
         )
 

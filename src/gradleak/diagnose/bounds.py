@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from gradleak.diagnose.aliases import aliases_of, may_spell, variables_for
 from gradleak.diagnose.conditions import Conditions
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.stores import releases, stores_in_loop
@@ -15,6 +16,9 @@ from gradleak.diagnose.variables import Code
 _MOST_CALLS_DEEP = 4
 # An epoch may pass without it.
 _RARE_HOOKS = ("on_save_checkpoint",)
+
+Loop = tuple[str, int]
+"""A file, and a loop's first line in it."""
 
 
 class Bounds:
@@ -28,8 +32,13 @@ class Bounds:
         """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
         if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
             return True
-        if (has_slots and any(_reuses_a_slot(site, name) for site in sites)) or (store and self._may_stop(store)):
+        if has_slots and any(_reuses_a_slot(site, name) or _selects(site, name) for site in sites):
             return True
+        if store and self._may_stop(store):
+            return True
+        for alias, uses in aliases_of(sites, name, self._code) if has_slots else ():
+            if any(_trims_in_place(site, alias) for site in uses):
+                return True
         stores = [site for site in sites if stores_in_loop(site, name)]
         # Beside the statement that adds to it, another that assigns to it starts it afresh.
         fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]
@@ -39,6 +48,23 @@ class Bounds:
         """Whether an object that the holder is part of is reset or replaced from time to time."""
         replacements = [site for site in sites if _assigns(site, name) and not site.is_set_up]
         return any(map(self._may_run, replacements)) or self._may_be_reset(sites, name)
+
+    def is_cleared_each_epoch(self, sites: Sequence[Site], name: str, is_owner: bool, loops: Sequence[Loop]) -> bool:
+        """By an epoch hook, or by a loop around that of the steps. `loops` are the running ones, innermost first."""
+        level = self._resets(sites, name) + [site for site in sites if is_owner and _assigns(site, name)]
+        for depth in range(_MOST_CALLS_DEEP):
+            level = [site for site in level if not site.guards and site.function != "__init__"]
+            above = {}
+            for site in level:
+                loop = next(((site.file, line) for line in site.loops if (site.file, line) in loops), None)
+                # Callers are found by name alone, so among them only a hook counts.
+                is_for_epochs = "epoch" in site.function and (not depth or site.function.startswith("on_"))
+                if loop in loops[1:] or (loop is None and is_for_epochs):
+                    return True
+                if loop is None:
+                    above[site.owner, site.function] = site
+            level = [caller for site in above.values() for caller in self._callers(site)]
+        return False
 
     def _may_stop(self, site: Site, depth: int = _MOST_CALLS_DEEP) -> bool:
         if self._conditions.may_stop(site):
@@ -59,10 +85,7 @@ class Bounds:
         return False
 
     def _may_be_reset(self, sites: Sequence[Site], name: str) -> bool:
-        resets = [site for site in sites if releases(site, name)]
-        for function, alias in {(site.function, alias) for site in sites for alias in _aliases(site, name)}:
-            resets += [one for one in self._code.sites(alias) if one.function == function and releases(one, alias)]
-        if any(map(self._may_run, resets)):
+        if any(map(self._may_run, self._resets(sites, name))):
             return True
         choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
         return any(
@@ -71,18 +94,23 @@ class Bounds:
             if isinstance(value, ast.IfExp)
         )
 
+    def _resets(self, sites: Sequence[Site], name: str) -> list[Site]:
+        named = [(name, sites), *aliases_of(sites, name, self._code)]
+        files = [site.file for site in sites]
+        by_text = (site for word in ("setattr", "getattr") for site in self._code.sites_in(word, files))
+        return [
+            *(site for one, uses in named for site in uses if releases(site, one) and not _opens_a_slot(site, one)),
+            *(site for site in by_text if any(may_spell(text, name, site.file, sites) for text in _names_reset(site))),
+        ]
+
     def _callers(self, site: Site) -> list[Site]:
         mentioning = (one for one in self._code.sites(site.function) if self._code.may_share(site.function, site, one))
         return [one for one in mentioning if any(called == site.function for called, _ in one.calls())]
 
 
-def is_cleared_each_epoch(sites: Sequence[Site], name: str) -> bool:
-    return any("epoch" in site.function and not site.guards and releases(site, name) for site in sites)
-
-
 def without_namesakes(sites: Sequence[Site], attribute: str) -> list[Site]:
     """Leaves out the statements about a variable that only shares the attribute's name."""
-    linked = {site.function for site in sites if attribute in _aliases(site, attribute)}
+    linked = {site.function for site in sites if attribute in variables_for(site, attribute)}
     for site in sites:
         linked.update(str(called) for called, call in site.calls() if any(_reads(one, attribute) for one in call.args))
     return [
@@ -98,16 +126,6 @@ def _reads(node: ast.AST, attribute: str) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == attribute
 
 
-def _aliases(site: Site, name: str) -> list[str]:
-    """`rows`, for `rows = self.name[key]` and for `for rows in self.name.values()`."""
-    node = site.node
-    if isinstance(node, ast.For) and holder_name(node.iter) == name:
-        return [part.id for part in ast.walk(node.target) if isinstance(part, ast.Name)]
-    if isinstance(node, ast.Assign) and holder_name(node.value) == name:
-        return [target.id for target in node.targets if isinstance(target, ast.Name)]
-    return []
-
-
 def _assigns(site: Site, name: str) -> bool:
     return isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
 
@@ -115,6 +133,38 @@ def _assigns(site: Site, name: str) -> bool:
 def _filters(site: Site, name: str) -> bool:
     loops = (part for part in site.parts() if isinstance(part, ast.comprehension))
     return _assigns(site, name) and any(loop.ifs and mentions(loop.iter, name) for loop in loops)
+
+
+def _selects(site: Site, name: str) -> bool:
+    """`name = name[-limit:] + [item]`, `name[:] = name[-limit:]`, or `name = choose(name)`."""
+    if not isinstance(site.node, ast.Assign) or name not in map(holder_name, targets_of(site.node)):
+        return False
+    value = site.node.value
+    slices = (part for part in ast.walk(value) if isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Slice))
+    is_whole = _assigns(site, name) and isinstance(value, ast.Call) and name in map(last_name, value.args)
+    return is_whole or any(mentions(part.value, name) for part in slices)
+
+
+def _trims_in_place(site: Site, name: str) -> bool:
+    """Assigning to an alias leaves the holder as it was."""
+    return not _assigns(site, name) and (releases(site, name) == "trim" or _selects(site, name))
+
+
+def _opens_a_slot(site: Site, name: str) -> bool:
+    """Whether it runs only `if key not in name`."""
+    tests = (guard for guard in site.guards if isinstance(guard, ast.Compare))
+    return any(isinstance(test.ops[0], ast.NotIn) and holder_name(test.comparators[0]) == name for test in tests)
+
+
+def _names_reset(site: Site) -> Iterator[ast.expr]:
+    """`text`, for `setattr(owner, text, [])` and for `getattr(owner, text).clear()`."""
+    for called, call in site.calls():
+        if called == "setattr" and len(call.args) == 3 and is_fresh(call.args[2]):
+            yield call.args[1]
+        elif called in ("clear", "reset", "pop", "popleft") and isinstance(call.func, ast.Attribute):
+            inner = call.func.value
+            if isinstance(inner, ast.Call) and last_name(inner.func) == "getattr":
+                yield from inner.args[1:2]
 
 
 def _checks_length(site: Site, name: str) -> bool:

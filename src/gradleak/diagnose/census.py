@@ -12,7 +12,7 @@ from gradleak import torch_private
 from gradleak.diagnose import objects
 from gradleak.diagnose.concordance import Concordance
 from gradleak.diagnose.objects import SCALARS, Category, Edge, Link, Shape
-from gradleak.diagnose.source import files_of
+from gradleak.diagnose.source import Running, files_of
 from gradleak.diagnose.tally import Holding, Scales
 from gradleak.diagnose.user_code import UserCode
 
@@ -38,8 +38,8 @@ class Roots:
     for good, which for a Trainer's parts costs 30 microseconds a step."""
     variables: Mapping[str, object] = field(default_factory=dict)
     """Locals of the calling code, searched with its globals."""
-    files: tuple[str, ...] = ()
-    """The source of that code."""
+    running: tuple[Running, ...] = ()
+    """Where that code stands, innermost first."""
     library: Mapping[str, object] = field(default_factory=dict)
     """Globals of libraries that were seen to grow. Each is one holder."""
     modules: tuple[str, ...] = ()
@@ -76,9 +76,10 @@ class Census:
         """A light census leaves out `roots.internals`."""
         self.places: dict[str, Place] = {}
         """Parents come before their children."""
-        self.files = dict.fromkeys(roots.files)
+        self.files = dict.fromkeys(one.file for one in roots.running)
         """The user's source files that were met on the way."""
         self.code = Concordance(self.files)
+        self.running = roots.running
         self.scales = Scales(every_graph)
         self._user_code = user_code
         self._queue: deque[Place] = deque()

@@ -25,12 +25,13 @@ class Concordance:
 
     def sites(self, word: str, first: Iterable[str] = ()) -> list[Site]:
         """In the files `first`, and then in all others."""
+        return self.sites_in(word, (*first, *self._files))
+
+    def sites_in(self, word: str, files: Iterable[str]) -> list[Site]:
         pattern = re.compile(rf"{re.escape(word)}\b")
         found: dict[int, Site] = {}
-        for file in list(dict.fromkeys((*first, *self._files)))[: source.MOST_FILES]:
-            if file not in self._texts:
-                self._texts[file] = source.text_of(file)
-            text, line, position = self._texts[file], 1, 0
+        for file in list(dict.fromkeys(files))[: source.MOST_FILES]:
+            text, line, position = self._text(file), 1, 0
             for match in pattern.finditer(text):
                 start = match.start()
                 if not text[start - 1 : start].isidentifier():
@@ -38,14 +39,22 @@ class Concordance:
                     found.update((id(site), site) for site in self._index(file).get(line, ()))
         return list(found.values())
 
+    def at(self, file: str, line: int) -> list[Site]:
+        return self._index(file).get(line, [])
+
+    def _text(self, file: str) -> str:
+        if file not in self._texts:
+            self._texts[file] = source.text_of(file)
+        return self._texts[file]
+
     def _index(self, file: str) -> dict[int, list[Site]]:
         if file not in self._by_line:
             if self._characters > _MOST_CHARACTERS:
                 self.is_partial = True
                 return {}
-            self._characters += len(self._texts[file])
+            self._characters += len(self._text(file))
             by_line = self._by_line[file] = defaultdict(list)
-            for site in source.parse(file, self._texts[file]):
+            for site in source.parse(file, self._text(file)):
                 for line in _own_lines(site.node):
                     by_line[line].append(site)
         return self._by_line[file]

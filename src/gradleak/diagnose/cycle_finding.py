@@ -102,7 +102,9 @@ def _backward_releases(function: type, attribute: str) -> bool:
 
 
 def _collector_note(cycles: list[Cycle]) -> str:
-    collectable = [cycle.is_collectable for cycle in cycles]
+    # The loss may still hold the newest step's graph, and with it a share of the node.
+    newest = max(cycle.step for cycle in cycles)
+    collectable = [cycle.is_collectable for cycle in cycles if cycle.step < newest]
     if all(collectable):
         return "gc.collect() frees this cycle, but Python runs it too rarely."
     if any(collectable):

@@ -6,20 +6,19 @@ import types
 
 from gradleak import torch_private
 from gradleak.diagnose import objects
-from gradleak.diagnose.bounds import is_cleared_each_epoch
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
 from gradleak.diagnose.holder import Holder
 from gradleak.diagnose.holder_advice import graph_fix, growth_advice
-from gradleak.diagnose.holder_source import origin_of, seems_bounded
+from gradleak.diagnose.holder_source import Limits, origin_of
 from gradleak.diagnose.lead import Case
 from gradleak.report import units
 from gradleak.report.finding import Finding
 
 
 def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
-    origin = origin_of(holder, census)
-    site = origin.site
+    origin = origin_of(holder, census, has_graphs=cost is not None)
+    site, limits = origin.site, Limits(holder, origin, census)
     rate = holder.rate
     gpu_bytes = rate.gpu_bytes + (cost.gpu_bytes if cost else 0)
     device = (census.scales.gpu or (cost and cost.gpu) or "cpu") if gpu_bytes > 0 else "cpu"
@@ -39,6 +38,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         kind, summary = "tensor_growth" if in_tensors else "host_growth", f"{holder.culprit} keeps growing{when}"
         count = f" in {units.counted(rate.tensors, 'tensor')}" if rate.tensors > 0 else ""
         notes = [f"Each step adds {units.size(own_bytes)}{count} on {device}."]
+        if when:
+            notes[0] += " That is its gain in validation, spread over the training steps."
         note, fix = growth_advice(holder)
         notes += [note] * bool(note)
         chain = (holder.culprit, *_state_name(holder), _contents(holder))
@@ -60,8 +61,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
         finding,
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
-        is_trimmed=cost is not None and seems_bounded(holder, origin, census),
-        is_cleared_each_epoch=is_cleared_each_epoch(origin.nearby, origin.name),
+        is_trimmed=cost is not None and limits.seems_bounded(),
+        is_cleared_each_epoch=limits.is_cleared_each_epoch(),
     )
 
 
@@ -75,10 +76,10 @@ def _state_name(holder: Holder) -> list[str]:
 def _contents(holder: Holder) -> str:
     place = holder.places[0]
     if holder.is_pyplot:
-        return f"{place.items:,} open Figures"
+        return "ever more open Figures"
     if not place.items:
         return "ever more attributes" if holder.stem else f"a growing {objects.name_of(type(place.obj))}"
-    return f"{units.counted(place.items, 'item')} of type {objects.name_of(type(place.newest))}"
+    return f"ever more items of type {objects.name_of(type(place.newest))}"
 
 
 def _context(holder: Holder) -> list[str]:

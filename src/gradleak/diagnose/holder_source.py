@@ -6,7 +6,7 @@ import ast
 import itertools
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +14,13 @@ from gradleak.diagnose import objects, source, stores
 from gradleak.diagnose.bounds import Bounds, without_namesakes
 from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
-from gradleak.diagnose.source import Site
+from gradleak.diagnose.source import Running, Site
+from gradleak.diagnose.syntax import last_name
 from gradleak.diagnose.user_code import is_library_file
 from gradleak.diagnose.variables import Code
+
+_GIVE_NO_TENSOR = ("item", "tolist", "float", "int")
+_GIVE_NO_GRAPH = (*_GIVE_NO_TENSOR, "detach", "numpy")
 
 
 class Origin(NamedTuple):
@@ -30,7 +34,7 @@ class Origin(NamedTuple):
     is_attribute: bool = False
 
 
-def origin_of(holder: Holder, census: Census) -> Origin:
+def origin_of(holder: Holder, census: Census, has_graphs: bool) -> Origin:
     place = holder.place
     if holder.stem:
         return Origin(source.best(census.code.sites("setattr"), partial(_sets_attribute, holder.stem)))
@@ -57,7 +61,8 @@ def origin_of(holder: Holder, census: Census) -> Origin:
         is_attribute = bool(one.parent) and one.path.endswith(f".{name}")
         owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
         parent = one.parent.name if one.parent else None
-        site = made or stores.storing_site(nearby, name, hint, owners if is_attribute else (), parent)
+        fit = partial(_fit, holder, one, has_graphs, census.running)
+        site = made or stores.storing_site(nearby, name, hint, owners if is_attribute else (), parent, fit)
         if site and (made or stores.stores_in_loop(site, name)):
             return Origin(
                 site, name, [other for other in nearby if one.parent or other.file == site.file], is_attribute
@@ -67,17 +72,56 @@ def origin_of(holder: Holder, census: Census) -> Origin:
     return fallback
 
 
-def seems_bounded(holder: Holder, origin: Origin, census: Census) -> bool:
-    kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
-    lineages = [set(map(objects.name_of, objects.lineage(kind))) for kind in kinds.values()]
-    bounds, name = Bounds(Code(census.code.sites, lineages)), origin.name
-    nearby = without_namesakes(origin.nearby, name) if origin.is_attribute else origin.nearby
-    owners = (one for one in holder.place.ancestry() if one.parent and one.name and one.name != name)
-    return (
-        bounds.is_trimmed(nearby, name, origin.site, has_slots=not holder.is_chain)
-        or any(bounds.is_renewed(_sites_about(one, census), str(one.name)) for one in owners)
-        or census.code.is_partial
-    )
+class Limits:
+    """What the source says about when a holder lets go."""
+
+    def __init__(self, holder: Holder, origin: Origin, census: Census) -> None:
+        kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
+        lineages = [set(map(objects.name_of, objects.lineage(kind))) for kind in kinds.values()]
+        self._bounds = Bounds(Code(census.code.sites, census.code.sites_in, lineages))
+        self._holder, self._origin, self._census = holder, origin, census
+        self._nearby = without_namesakes(origin.nearby, origin.name) if origin.is_attribute else origin.nearby
+
+    def seems_bounded(self) -> bool:
+        origin = self._origin
+        return (
+            self._bounds.is_trimmed(self._nearby, origin.name, origin.site, has_slots=not self._holder.is_chain)
+            or any(self._bounds.is_renewed(sites, name) for sites, name in self._owners(with_root=False))
+            or self._census.code.is_partial
+        )
+
+    def is_cleared_each_epoch(self) -> bool:
+        code, is_cleared = self._census.code, self._bounds.is_cleared_each_epoch
+        running = (site for one in self._census.running for site in code.at(one.file, one.line)[-1:])
+        loops = [(site.file, line) for site in running for line in site.loops]
+        return is_cleared(self._nearby, self._origin.name, False, loops) or any(
+            is_cleared(sites, name, True, loops) for sites, name in self._owners(with_root=bool(loops))
+        )
+
+    def _owners(self, with_root: bool) -> Iterator[tuple[list[Site], str]]:
+        for place in self._holder.place.ancestry():
+            if (place.parent or with_root) and place.name and place.name != self._origin.name:
+                yield _sites_about(place, self._census), place.name
+
+
+def _fit(holder: Holder, named: Place, has_graphs: bool, running: Sequence[Running], site: Site) -> float:
+    """How well a statement that stores to `named` agrees with what was seen to grow."""
+    below = next((one for one in holder.place.ancestry() if one.parent is named and one.is_item), None)
+    items = (part for part in site.parts() if isinstance(part, ast.Subscript) and last_name(part.value) == named.name)
+    keys = {f"[{item.slice.value!r}]" for item in items if isinstance(item.slice, ast.Constant)}
+    is_other_item = bool(below and keys and below.path.removeprefix(named.path) not in keys)
+    cuts = _GIVE_NO_GRAPH if has_graphs else _GIVE_NO_TENSOR if holder.rate.tensors > 0 else ()
+    is_cut = any(called in cuts and not _is_cast(call) for called, call in site.calls())
+    score = -2.0 * is_other_item - 0.7 * is_cut
+    if named.parent is None:
+        is_variable = any(isinstance(part, ast.Name) and part.id == named.name for part in site.parts())
+        score += 0.6 * is_variable + 0.3 * any((site.file, site.function) == one[:2] for one in running)
+    return score
+
+
+def _is_cast(call: ast.Call) -> bool:
+    """`tensor.float()` is still a tensor, and `float(tensor)` is not."""
+    return isinstance(call.func, ast.Attribute) and call.func.attr == "float"
 
 
 def _generator_origin(code: types.CodeType) -> Origin:

@@ -183,9 +183,10 @@ class Investigator:
             outcome.findings[lead.key] = confirmed
             return
         longest_wait = verdicts.PATIENCES_PER_EPOCH * patience
-        outcome.findings[lead.key] = verdicts.suspected(
-            finding, self._options.max_growth, longest_wait * case.is_trimmed
-        )
+        if not occasion.is_post_mortem:
+            rule = verdicts.graph_rule(case, progress, patience)
+            finding = verdicts.suspected(finding, self._options.max_growth, rule)
+        outcome.findings[lead.key] = finding
         outcome.longest_pause = max(outcome.longest_pause, streak.pause_allowed)
         if finding.kind == "retained_graph":
             outcome.awaits_epoch_end |= file.epoch_seen_at == math.inf

@@ -10,7 +10,7 @@ import types
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from gradleak.diagnose import objects
 from gradleak.diagnose.syntax import last_name
@@ -37,10 +37,12 @@ class Site:
     """The tests of the blocks around it."""
     passed: tuple[ast.expr, ...] = ()
     """What must be true to get past the early returns above it."""
+    loops: tuple[int, ...] = ()
+    """The first lines of the loops around it in its function, innermost first."""
 
     @property
     def is_set_up(self) -> bool:
-        return self.function in _SET_UP
+        return self.function in _SET_UP and not (self.function == "<module>" and self.loops)
 
     @property
     def location(self) -> str:
@@ -59,6 +61,14 @@ class Site:
 
     def calls(self) -> Iterator[tuple[str | None, ast.Call]]:
         return ((last_name(part.func), part) for part in self.parts() if isinstance(part, ast.Call))
+
+
+class Running(NamedTuple):
+    """A line on the stack of a loop that calls the monitor."""
+
+    file: str
+    function: str
+    line: int
 
 
 def location(file: str, line: int) -> str:
@@ -139,6 +149,7 @@ def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
 
 def _statements(parent: ast.AST, around: Site) -> Iterator[Site]:
     passed = around.passed
+    loops = (parent.lineno, *around.loops) if isinstance(parent, (ast.For, ast.While)) else around.loops
     for node in ast.iter_child_nodes(parent):
         if not _is_block_or_statement(node):
             continue
@@ -147,7 +158,7 @@ def _statements(parent: ast.AST, around: Site) -> Iterator[Site]:
             guards += (ast.UnaryOp(ast.Not(), parent.test) if node in parent.orelse else parent.test,)
         elif not isinstance(node, ast.stmt):
             guards += (_UNFORESEEN,)
-        site = Site(around.file, node, around.owner, around.function, around.parameters, guards, passed)  # type: ignore[arg-type]
+        site = Site(around.file, node, around.owner, around.function, around.parameters, guards, passed, loops)  # type: ignore[arg-type]
         if isinstance(node, ast.stmt):
             yield site
         if isinstance(node, ast.ClassDef):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Sequence
+from typing import Callable
 
 from gradleak.diagnose.source import Site, best
 from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
@@ -15,11 +16,16 @@ _HEAP_TRIMS = {"heappop", "heappushpop", "heapreplace"}
 
 
 def storing_site(
-    candidates: Iterable[Site], name: str, hint: str = "", owners: Sequence[str] = (), parent: str | None = None
+    candidates: Iterable[Site],
+    name: str,
+    hint: str = "",
+    owners: Sequence[str] = (),
+    parent: str | None = None,
+    fit: Callable[[Site], float] = lambda _: 0,
 ) -> Site | None:
     """The statement most likely to add to `name`. It prefers those that mention `hint`, or spell `parent.name`.
 
-    `owners` are the classes that `name` is an attribute of, if it is one.
+    `owners` are the classes that `name` is an attribute of, if it is one. `fit` adds to a statement's score.
     """
 
     def score(site: Site) -> float:
@@ -29,7 +35,7 @@ def storing_site(
             return 0
         is_hinted = bool(hint and hint in f"{site.function} {site.text}")
         is_of_owner = site.owner in owners or f"{parent}.{name}" in site.text
-        return strength + 3 * (not site.is_set_up) + 0.5 * is_hinted + 0.75 * is_of_owner
+        return strength + 3 * (not site.is_set_up) + 0.5 * is_hinted + 0.75 * is_of_owner + fit(site)
 
     return best(candidates, score)
 
@@ -80,5 +86,9 @@ def releases(site: Site, name: str) -> str | None:
         if isinstance(node.value, ast.Subscript) and mentions(node.value.value, name):
             return "trim"
         if any(map(is_fresh, node.value.elts if isinstance(node.value, ast.Tuple) else [node.value])):
+            return "empty"
+    elif isinstance(node, ast.Assign) and any(holder_name(target) == name for target in targets_of(node)):
+        is_new_item = isinstance(node.value, ast.Call) and last_name(node.value.func) == "detach"
+        if is_fresh(node.value) and (not is_new_item or mentions(node.value, name)):
             return "empty"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Callable, NamedTuple
 
 from gradleak.diagnose.source import Site
@@ -23,6 +23,8 @@ _MOST_HOPS = 4
 class Code(NamedTuple):
     sites: Callable[[str], Sequence[Site]]
     """Gives the user's statements that have a word in them."""
+    sites_in: Callable[[str, Iterable[str]], Sequence[Site]]
+    """Likewise in a few files, for a word so common that it would have every file parsed."""
     lineages: Sequence[Set[str]]
     """For each class that has an instance, its name and those of its bases."""
 

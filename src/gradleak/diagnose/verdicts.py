@@ -96,14 +96,21 @@ def _horizon(lead: Lead, case: Case, progress: Progress) -> float:
     return min(lead.steps_to_full, progress.epoch_steps_left if lets_go else math.inf)
 
 
-def suspected(finding: Finding, max_growth: int | None, steps_to_wait: int = 0) -> Finding:
-    """`steps_to_wait` is how long a holder of graphs that seems bounded is given to show it."""
-    condition = f"it grows past {units.size(max_growth)}" if max_growth else "it is about to exhaust memory"
-    if finding.kind == "retained_graph":
-        wait = f" and {steps_to_wait:,} batches (the source may bound it)" if steps_to_wait else ""
-        condition = f"the graphs are still held after an epoch's end{wait}, or {condition}"
+def suspected(finding: Finding, max_growth: int | None, graph_rule: str = "") -> Finding:
+    """`graph_rule` is what would confirm a holder of graphs."""
+    budget = f"it grows past {units.size(max_growth)}" if max_growth else "it is about to exhaust memory"
+    condition = f"the graphs are still held after {graph_rule}, or {budget}" if graph_rule else budget
     note = f"Only suspected. It is confirmed if {condition}, and withdrawn if it levels off."
     return replace(finding, notes=(*finding.notes, note))
+
+
+def graph_rule(case: Case, progress: Progress, patience: int) -> str:
+    if case.finding.kind != "retained_graph":
+        return ""
+    wait = f"{PATIENCES_PER_EPOCH * patience:,} batches"
+    if progress.epoch_steps_left == math.inf and not case.is_cleared_each_epoch:
+        return wait
+    return f"an epoch's end and {wait} (the source may bound it)" if case.is_trimmed else "an epoch's end"
 
 
 def over_budget(finding: Finding, pressure: Pressure) -> Finding:
