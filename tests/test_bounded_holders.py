@@ -422,6 +422,95 @@ class ClearedByAnotherOwner(Job):
             self.janitor.sweep()
 
 
+class OverwrittenWithZeros(Job):
+    def __init__(self):
+        super().__init__()
+        self.sums = {"loss": 0.0}
+
+    def after(self, loss, hidden):
+        self.sums["loss"] += loss
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.sums.update(dict.fromkeys(self.sums, 0.0))
+
+
+class CarriedOverOrNot(Job):
+    carried = 0.0
+
+    def after(self, loss, hidden):
+        earlier = self.carried if self.global_step % LIMIT else 0.0
+        self.carried = earlier + loss
+
+
+class KeepsTheLargest(Job):
+    def after(self, loss, hidden):
+        self.kept = heapq.nlargest(LIMIT, [*self.kept, loss])
+
+
+class Podium:
+    def __init__(self):
+        self.heap = []
+
+    def add(self, entry):
+        push = heapq.heappush if len(self.heap) < LIMIT else heapq.heappushpop
+        push(self.heap, entry)
+
+
+class BoundedInsideItsOwner(Job):
+    def __init__(self):
+        super().__init__()
+        self.podium = Podium()
+
+    def after(self, loss, hidden):
+        self.podium.add((loss.item(), self.global_step, loss))
+
+
+def now_and_then(method):
+    return lambda self, *args: method(self, *args) if self.global_step % LIMIT == LIMIT - 1 else None
+
+
+class ClearedUnderADecorator(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+
+    @now_and_then
+    def on_train_batch_end(self, *_):
+        self.kept.clear()
+
+
+class SwitchedOffByName(Job):
+    observing = True
+
+    def after(self, loss, hidden):
+        if self.observing:
+            self.kept.append(loss)
+        setattr(self, "observing", self.global_step < LIMIT)  # noqa: B010
+
+
+class HookIsRemoved(Job):
+    def prepare(self):
+        self.handle = self.head.register_forward_hook(self.calibrate)
+
+    def calibrate(self, module, inputs, output):
+        self.kept.append(output)
+
+    def after(self, loss, hidden):
+        if self.global_step == LIMIT:
+            self.handle.remove()
+
+
+class StepIsSwapped(Job):
+    def prepare(self):
+        self.observe = self.warm_up
+
+    def warm_up(self, loss):
+        self.kept.append(loss)
+
+    def after(self, loss, hidden):
+        self.observe(loss)
+        if self.global_step == LIMIT:
+            self.observe = id
+
+
 BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
 
 

@@ -1,6 +1,9 @@
 """Of several lines that store to one name, the finding shows the one that leaks."""
 
+import copy
+
 import numpy as np
+from mechanisms import LossList
 from support import Job, line_of, only, watch
 
 
@@ -39,3 +42,46 @@ def test_the_line_that_stores_a_tensor():
             self.kept.append(hidden.detach())
 
     assert line_of(only(watch(Mixed(), 60))) == "self.kept.append(hidden.detach())"
+
+
+def test_a_number_in_a_variable_is_still_a_number():
+    class AddsAVariable(Job):
+        total = 0.0
+
+        def after(self, loss, hidden):
+            number = loss.item()
+            self.total += number
+            self.total += loss.float()
+
+    assert line_of(only(watch(AddsAVariable(), 60))) == "self.total += loss.float()"
+
+
+def test_the_line_of_the_subclass_and_of_the_branch_that_runs():
+    class Overrides(LossList):
+        def prepare(self):
+            self.is_verbose = False
+
+        def after(self, loss, hidden):
+            if self.is_verbose:
+                self.kept.append(hidden)
+            else:
+                self.kept.append(loss * 2)
+
+    assert line_of(only(watch(Overrides(), 60))) == "self.kept.append(loss * 2)"
+
+
+def follow(follower, leader):
+    for slow, fast in zip(follower.parameters(), leader.parameters()):
+        slow.lerp_(fast, 0.01)
+
+
+def test_the_write_to_a_teachers_parameters():
+    class Distils(Job):
+        def prepare(self):
+            self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+
+        def on_train_batch_end(self, *_):
+            follow(self.teacher, self.head)
+
+    finding = only(watch(Distils(), 60))
+    assert (line_of(finding), "torch.no_grad()" in finding.fix) == ("slow.lerp_(fast, 0.01)", True)

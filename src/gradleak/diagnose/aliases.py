@@ -37,13 +37,17 @@ def aliases_of(sites: Sequence[Site], name: str, code: Code) -> list[Alias]:
 def variables_for(site: Site, name: str) -> list[str]:
     """`rows`, for `rows = self.name[key]` and for `for rows in self.name.values()` or `in (self.name, other)`."""
     node = site.node
-    if isinstance(node, ast.For):
-        parts = node.iter.elts if isinstance(node.iter, (ast.Tuple, ast.List)) else [node.iter]
-        if name in map(holder_name, parts):
-            return [part.id for part in ast.walk(node.target) if isinstance(part, ast.Name)]
+    if isinstance(node, ast.For) and name in map(holder_name, _sources(node.iter)):
+        return [part.id for part in ast.walk(node.target) if isinstance(part, ast.Name)]
     if isinstance(node, ast.Assign) and holder_name(node.value) == name:
         return [target.id for target in node.targets if isinstance(target, ast.Name)]
     return []
+
+
+def _sources(items: ast.expr) -> list[ast.expr]:
+    if isinstance(items, ast.Call) and last_name(items.func) in ("zip", "enumerate"):
+        return [part for one in items.args for part in _sources(one)]
+    return items.elts if isinstance(items, (ast.Tuple, ast.List)) else [items]
 
 
 def may_spell(text: ast.expr, name: str, file: str, sites: Sequence[Site]) -> bool:

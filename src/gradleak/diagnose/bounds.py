@@ -14,8 +14,9 @@ from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions,
 from gradleak.diagnose.variables import Code
 
 _MOST_CALLS_DEEP = 4
-# An epoch may pass without it.
-_RARE_HOOKS = ("on_save_checkpoint",)
+# An epoch may pass without these.
+_RARE_HOOKS = ("on_save_checkpoint", "train_dataloader", "val_dataloader")
+_OVERWRITES = ("update", "fill_", "copy_")
 
 Loop = tuple[str, int]
 """A file, and a loop's first line in it."""
@@ -30,7 +31,7 @@ class Bounds:
 
     def is_trimmed(self, sites: Sequence[Site], name: str, store: Site | None, has_slots: bool) -> bool:
         """By dropping or overwriting items, by a limit on adding them, or by a reset that is yet to come."""
-        if any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites):
+        if is_cut_short(sites, name):
             return True
         if has_slots and any(_reuses_a_slot(site, name) or _selects(site, name) for site in sites):
             return True
@@ -40,8 +41,8 @@ class Bounds:
             if any(_trims_in_place(site, alias) for site in uses):
                 return True
         stores = [site for site in sites if stores_in_loop(site, name)]
-        # Beside the statement that adds to it, another that assigns to it starts it afresh.
-        fresh_starts = [site for site in stores if len(stores) > 1 and _assigns(site, name)]
+        # Beside the statement that adds to it, another that overwrites it starts it afresh.
+        fresh_starts = [site for site in stores if len(stores) > 1 and _overwrites(site, name)]
         return any(map(self._conditions.may_come_true, fresh_starts)) or self._may_be_reset(sites, name)
 
     def is_renewed(self, sites: Sequence[Site], name: str) -> bool:
@@ -67,10 +68,20 @@ class Bounds:
         return False
 
     def _may_stop(self, site: Site, depth: int = _MOST_CALLS_DEEP) -> bool:
-        if self._conditions.may_stop(site):
+        if self._conditions.may_stop(site) or self._may_be_unhooked(site):
             return True
         callers = self._callers(site) if depth else []
         return bool(callers) and all(self._may_stop(one, depth - 1) for one in callers)
+
+    def _may_be_unhooked(self, site: Site) -> bool:
+        """Whether its function is one of several that a variable may hold, or a hook that is removed later."""
+        for other in self._code.sites_in(site.function, [site.file]):
+            if isinstance(other.node, ast.Assign) and last_name(other.node.value) == site.function:
+                return True
+            if any(str(called).startswith("register_") for called, _ in other.calls()):
+                removals = (one for one in self._code.sites_in("remove", [site.file]) if _removes_a_hook(one))
+                return any(map(self._may_run, removals))
+        return False
 
     def _may_run(self, site: Site) -> bool:
         """Whether a statement that has not run so far may run later, by its own guards or by those of a caller."""
@@ -87,12 +98,7 @@ class Bounds:
     def _may_be_reset(self, sites: Sequence[Site], name: str) -> bool:
         if any(map(self._may_run, self._resets(sites, name))):
             return True
-        choices = ((site, getattr(site.node, "value", None)) for site in sites if _assigns(site, name))
-        return any(
-            (is_fresh(value.body) or is_fresh(value.orelse)) and self._conditions.may_come_true(site, value.test)
-            for site, value in choices
-            if isinstance(value, ast.IfExp)
-        )
+        return any(self._conditions.may_come_true(site, test) for site in sites for test in _fresh_choices(site, name))
 
     def _resets(self, sites: Sequence[Site], name: str) -> list[Site]:
         named = [(name, sites), *aliases_of(sites, name, self._code)]
@@ -106,6 +112,10 @@ class Bounds:
     def _callers(self, site: Site) -> list[Site]:
         mentioning = (one for one in self._code.sites(site.function) if self._code.may_share(site.function, site, one))
         return [one for one in mentioning if any(called == site.function for called, _ in one.calls())]
+
+
+def is_cut_short(sites: Sequence[Site], name: str) -> bool:
+    return any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites)
 
 
 def without_namesakes(sites: Sequence[Site], attribute: str) -> list[Site]:
@@ -130,6 +140,26 @@ def _assigns(site: Site, name: str) -> bool:
     return isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
 
 
+def _overwrites(site: Site, name: str) -> bool:
+    if isinstance(site.node, ast.Assign):
+        return _assigns(site, name) or not (mentions(site.node.value, name) or _opens_a_slot(site, name))
+    return any(method in _OVERWRITES and holder_name(call) == name for method, call in site.calls())
+
+
+def _fresh_choices(site: Site, name: str) -> Iterator[ast.expr]:
+    """`test`, for `name = 0 if test else total` and for `total = 0 if test else name`."""
+    value = site.node.value if isinstance(site.node, ast.Assign) else None
+    for choice in (part for part in (ast.walk(value) if value else ()) if isinstance(part, ast.IfExp)):
+        branches = (choice.body, choice.orelse)
+        is_about_it = (choice is value and _assigns(site, name)) or name in map(last_name, branches)
+        if is_about_it and any(map(is_fresh, branches)):
+            yield choice.test
+
+
+def _removes_a_hook(site: Site) -> bool:
+    return any(called == "remove" and not call.args for called, call in site.calls())
+
+
 def _filters(site: Site, name: str) -> bool:
     loops = (part for part in site.parts() if isinstance(part, ast.comprehension))
     return _assigns(site, name) and any(loop.ifs and mentions(loop.iter, name) for loop in loops)
@@ -141,7 +171,7 @@ def _selects(site: Site, name: str) -> bool:
         return False
     value = site.node.value
     slices = (part for part in ast.walk(value) if isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Slice))
-    is_whole = _assigns(site, name) and isinstance(value, ast.Call) and name in map(last_name, value.args)
+    is_whole = _assigns(site, name) and isinstance(value, ast.Call) and any(mentions(one, name) for one in value.args)
     return is_whole or any(mentions(part.value, name) for part in slices)
 
 

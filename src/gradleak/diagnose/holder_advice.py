@@ -36,6 +36,8 @@ def graph_fix(holder: Holder, cost: GraphCost) -> str:
         fix = "use torch.autograd.grad(..., create_graph=True) in place of backward, or set .grad to None each step."
     elif holder.is_chain and issubclass(type(owner), torch.nn.Module) and torch_private.is_buffer(owner, place.name):
         fix = "update the buffer under torch.no_grad(), or detach() what goes into it."
+    elif holder.is_chain and issubclass(type(place.obj), torch.nn.Parameter):
+        fix = "update the parameter under torch.no_grad(), or detach() what goes into it."
     elif holder.is_chain:
         fix = (
             "detach() the value before you add it to a total or carry it into the next step. "

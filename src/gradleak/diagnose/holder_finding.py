@@ -10,7 +10,8 @@ from gradleak.diagnose.census import Census
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
 from gradleak.diagnose.holder import Holder
 from gradleak.diagnose.holder_advice import graph_fix, growth_advice
-from gradleak.diagnose.holder_source import Limits, origin_of
+from gradleak.diagnose.holder_limits import Limits
+from gradleak.diagnose.holder_source import origin_of
 from gradleak.diagnose.lead import Case
 from gradleak.report import units
 from gradleak.report.finding import Finding

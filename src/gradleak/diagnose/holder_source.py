@@ -1,4 +1,4 @@
-"""What the user's source says about a holder: the line that fills it, and whether anything bounds it."""
+"""What the user's source says about a holder: the line that fills it."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import ast
 import itertools
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from gradleak.diagnose import objects, source, stores
-from gradleak.diagnose.bounds import Bounds, without_namesakes
+from gradleak.diagnose.aliases import aliases_of
 from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
-from gradleak.diagnose.source import Running, Site
-from gradleak.diagnose.syntax import last_name
+from gradleak.diagnose.source import Site
+from gradleak.diagnose.store_fit import StoreFit
 from gradleak.diagnose.user_code import is_library_file
 from gradleak.diagnose.variables import Code
-
-_GIVE_NO_TENSOR = ("item", "tolist", "float", "int")
-_GIVE_NO_GRAPH = (*_GIVE_NO_TENSOR, "detach", "numpy")
 
 
 class Origin(NamedTuple):
@@ -55,15 +52,18 @@ def origin_of(holder: Holder, census: Census, has_graphs: bool) -> Origin:
     # The deepest name on the path that the user's code stores to. A root counts only if there is no other.
     for one in [one for one in named if one.parent] or named:
         name = str(one.name)
-        nearby = _sites_about(one, census)
+        nearby = sites_about(one, census)
         made = type(place.obj) is itertools.cycle and stores.creating_site(nearby, name)
         hint = "val" if holder.phase == "validation" else "train"
         is_attribute = bool(one.parent) and one.path.endswith(f".{name}")
         owners = list(map(objects.name_of, objects.lineage(type(one.parent.obj)))) if one.parent else []
         parent = one.parent.name if one.parent else None
-        fit = partial(_fit, holder, one, has_graphs, census.running)
+        fit = StoreFit(holder, one, has_graphs, owners, census)
         site = made or stores.storing_site(nearby, name, hint, owners if is_attribute else (), parent, fit)
-        if site and (made or stores.stores_in_loop(site, name)):
+        is_sure = made or (site and stores.is_sure_store(site, name, one is named[0]))
+        write = None if is_sure else _write_through_an_alias(nearby, name, census)
+        site = write or site
+        if site and (made or write or stores.stores_in_loop(site, name)):
             return Origin(
                 site, name, [other for other in nearby if one.parent or other.file == site.file], is_attribute
             )
@@ -72,56 +72,16 @@ def origin_of(holder: Holder, census: Census, has_graphs: bool) -> Origin:
     return fallback
 
 
-class Limits:
-    """What the source says about when a holder lets go."""
-
-    def __init__(self, holder: Holder, origin: Origin, census: Census) -> None:
-        kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
-        lineages = [set(map(objects.name_of, objects.lineage(kind))) for kind in kinds.values()]
-        self._bounds = Bounds(Code(census.code.sites, census.code.sites_in, lineages))
-        self._holder, self._origin, self._census = holder, origin, census
-        self._nearby = without_namesakes(origin.nearby, origin.name) if origin.is_attribute else origin.nearby
-
-    def seems_bounded(self) -> bool:
-        origin = self._origin
-        return (
-            self._bounds.is_trimmed(self._nearby, origin.name, origin.site, has_slots=not self._holder.is_chain)
-            or any(self._bounds.is_renewed(sites, name) for sites, name in self._owners(with_root=False))
-            or self._census.code.is_partial
-        )
-
-    def is_cleared_each_epoch(self) -> bool:
-        code, is_cleared = self._census.code, self._bounds.is_cleared_each_epoch
-        running = (site for one in self._census.running for site in code.at(one.file, one.line)[-1:])
-        loops = [(site.file, line) for site in running for line in site.loops]
-        return is_cleared(self._nearby, self._origin.name, False, loops) or any(
-            is_cleared(sites, name, True, loops) for sites, name in self._owners(with_root=bool(loops))
-        )
-
-    def _owners(self, with_root: bool) -> Iterator[tuple[list[Site], str]]:
-        for place in self._holder.place.ancestry():
-            if (place.parent or with_root) and place.name and place.name != self._origin.name:
-                yield _sites_about(place, self._census), place.name
+def code_of(census: Census) -> Code:
+    kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
+    lineages = [set(map(objects.name_of, objects.lineage(kind))) for kind in kinds.values()]
+    return Code(census.code.sites, census.code.sites_in, lineages)
 
 
-def _fit(holder: Holder, named: Place, has_graphs: bool, running: Sequence[Running], site: Site) -> float:
-    """How well a statement that stores to `named` agrees with what was seen to grow."""
-    below = next((one for one in holder.place.ancestry() if one.parent is named and one.is_item), None)
-    items = (part for part in site.parts() if isinstance(part, ast.Subscript) and last_name(part.value) == named.name)
-    keys = {f"[{item.slice.value!r}]" for item in items if isinstance(item.slice, ast.Constant)}
-    is_other_item = bool(below and keys and below.path.removeprefix(named.path) not in keys)
-    cuts = _GIVE_NO_GRAPH if has_graphs else _GIVE_NO_TENSOR if holder.rate.tensors > 0 else ()
-    is_cut = any(called in cuts and not _is_cast(call) for called, call in site.calls())
-    score = -2.0 * is_other_item - 0.7 * is_cut
-    if named.parent is None:
-        is_variable = any(isinstance(part, ast.Name) and part.id == named.name for part in site.parts())
-        score += 0.6 * is_variable + 0.3 * any((site.file, site.function) == one[:2] for one in running)
-    return score
-
-
-def _is_cast(call: ast.Call) -> bool:
-    """`tensor.float()` is still a tensor, and `float(tensor)` is not."""
-    return isinstance(call.func, ast.Attribute) and call.func.attr == "float"
+def _write_through_an_alias(nearby: Sequence[Site], name: str, census: Census) -> Site | None:
+    """`weight.lerp_(...)`, under `for weight in self.teacher.parameters()`."""
+    found = aliases_of([site for site in nearby if not site.is_set_up], name, code_of(census))
+    return next((site for alias, uses in found for site in uses if stores.writes_in_place(site, alias)), None)
 
 
 def _generator_origin(code: types.CodeType) -> Origin:
@@ -135,7 +95,7 @@ def _sets_attribute(stem: str, site: Site) -> bool:
     return stem in site.text and any(name == "setattr" for name, _ in site.calls())
 
 
-def _sites_about(place: Place, census: Census) -> list[Site]:
+def sites_about(place: Place, census: Census) -> list[Site]:
     if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
         return source.sites_sharing(place.parent.obj, str(place.name))
     bases = objects.lineage(type(place.parent.obj)) if place.parent else ()

@@ -6,10 +6,11 @@ import ast
 import itertools
 import linecache
 import os
+import re
 import types
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, NamedTuple
 
 from gradleak.diagnose import objects
@@ -20,7 +21,8 @@ MOST_FILES = 300
 _MOST_PARSED = 20
 _LONGEST_LINE = 160
 _SET_UP = {"__init__", "setup", "reset", "<module>"}
-# Stands for the test of an `except` or a `case`.
+_PLAIN_DECORATOR = re.compile(r"torch\.|staticmethod|classmethod|override|rank_zero_only")
+# Stands for the test of an `except` or a `case`, for a decorator that may skip the call, and for a loop that may wait.
 _UNFORESEEN = ast.Call(ast.Name("unforeseen"), [], [])
 
 
@@ -148,7 +150,7 @@ def sites_sharing(function: types.FunctionType, variable: str) -> list[Site]:
 
 
 def _statements(parent: ast.AST, around: Site) -> Iterator[Site]:
-    passed = around.passed
+    passed = around.passed + (_UNFORESEEN,) * isinstance(parent, ast.While)
     loops = (parent.lineno, *around.loops) if isinstance(parent, (ast.For, ast.While)) else around.loops
     for node in ast.iter_child_nodes(parent):
         if not _is_block_or_statement(node):
@@ -165,7 +167,9 @@ def _statements(parent: ast.AST, around: Site) -> Iterator[Site]:
             yield from _statements(node, Site(site.file, node, node.name))
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             names = frozenset(one.arg for one in (*node.args.args, *node.args.kwonlyargs))
-            yield from _statements(node, Site(site.file, node, site.owner, node.name, names - {"self", "cls"}))
+            is_gated = not all(_PLAIN_DECORATOR.match(ast.unparse(one)) for one in node.decorator_list)
+            inside = Site(site.file, node, site.owner, node.name, names - {"self", "cls"})
+            yield from _statements(node, replace(inside, passed=(_UNFORESEEN,) * is_gated))
         elif hasattr(node, "body") or hasattr(node, "cases"):
             yield from _statements(node, site)
         if isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Return, ast.Continue)):

@@ -49,6 +49,17 @@ def adding_site(candidates: Iterable[Site], name: str) -> Site | None:
     return best(candidates, lambda site: _store_strength(site, name) >= 4)
 
 
+def writes_in_place(site: Site, name: str) -> bool:
+    """Whether it changes what `name` refers to, and not just the name."""
+    is_rebound = isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
+    return not is_rebound and _store_strength(site, name) >= 4
+
+
+def is_sure_store(site: Site, name: str, is_holder: bool) -> bool:
+    """Assigning to an object that the holder is only a part of may just set it up."""
+    return _store_strength(site, name) > (3 if is_holder else 3.5) and not site.is_set_up
+
+
 def creating_site(candidates: Iterable[Site], name: str) -> Site | None:
     return best(candidates, lambda site: _store_strength(site, name) * site.is_set_up)
 

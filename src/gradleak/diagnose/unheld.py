@@ -28,6 +28,7 @@ class Unheld:
         self._patience, self._trends, self._unreached, self._memory = patience, trends, unreached, memory
         self._fastest: dict[str, Growth] = {}
         self._findings: dict[str, Finding] = {}
+        self._graphs_grew_at = 0
 
     def describe(self, measure: str, growth: Growth, census: Census | None, occasion: Occasion) -> Finding:
         piles = self._unreached.orphans.growing() if census else ()
@@ -38,6 +39,8 @@ class Unheld:
     ) -> Iterator[Finding]:
         step = occasion.progress.step
         earlier, self._findings = self._findings, {}
+        if any(lead.is_underweighed for lead in leads):
+            self._graphs_grew_at = step
         for name, growth in verdicts.telling(occasion.rising).items():
             # A holder that has gained once or twice is no reason to withdraw a finding.
             known = [lead for lead in leads if not (name in earlier and lead.streak.is_young)]
@@ -77,7 +80,9 @@ class Unheld:
             is_current = pile.streak.last_rise == occasion.progress.step and not occasion.progress.ended
             if not is_large or not pile.streak.has_lasted(self._patience) or verdicts.explains(leads, measure, growth):
                 continue
-            if pile.sort in earlier or is_current:
+            # What a window's graphs have saved looks like orphans, and their number wavers once it is full.
+            is_its_own = occasion.progress.step - self._graphs_grew_at >= self._patience
+            if pile.sort in earlier or (is_current and is_its_own):
                 self._findings[pile.sort] = earlier.get(pile.sort) or self.describe(measure, growth, census, occasion)
                 yield self._findings[pile.sort]
                 return

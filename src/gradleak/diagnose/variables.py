@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import Callable, NamedTuple
 
 from gradleak.diagnose.source import Site
-from gradleak.diagnose.syntax import holder_name, last_name, targets_of
+from gradleak.diagnose.syntax import holder_name, last_name, mentions, targets_of
 
 _COUNTER = re.compile(r"step|epoch|iter|count|seen|calls|idx|index|^(i|n|t)$|(^|_)(n|num)_")
 _LIGHTNINGS_COUNTERS = ("global_step", "current_epoch", "total_batch_idx")
@@ -108,6 +108,8 @@ def _changes_by_scope(sites: Sequence[Site], name: str) -> dict[str | None, list
             elif holder_name(target) == name:
                 found[None].append(site)
                 found[""] += [site] * isinstance(target, ast.Subscript)
+        if any(called == "setattr" and mentions(call, name) for called, call in site.calls()):
+            found[None].append(site)
         if any(_MUTATORS.fullmatch(str(method)) and holder_name(call) == name for method, call in site.calls()):
             found[None].append(site)
             found[""].append(site)
