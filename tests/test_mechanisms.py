@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,8 +35,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import AUROC, Metric
 
 from gradleak import Report, torch_private
+from gradleak.detect.progress import Progress
+from gradleak.detect.streak import Interval, Streak
+from gradleak.detect.trend import Growth
 from gradleak.detect.trends import Trends
+from gradleak.diagnose.changes import Accounts
+from gradleak.diagnose.lead import Lead
 from gradleak.diagnose.no_holder import no_holder_finding
+from gradleak.diagnose.occasion import Occasion, Outcome
+from gradleak.diagnose.orphans import Orphans
+from gradleak.diagnose.unheld import Unheld
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
@@ -185,6 +194,18 @@ def test_fragmentation_is_blamed_only_if_the_heap_was_seen_to_be_flat(heap_read_
     finding = no_holder_finding("anonymous", rising["anonymous"], rising, trends, None, (), "cpu")
     assert finding.culprit == culprit
     assert ("Not growing: the C heap" in str(finding)) == (culprit == "heap fragmentation")
+
+
+@pytest.mark.parametrize(("last_read", "findings"), [(182, 0), (290, 1)])
+def test_a_heap_that_was_last_read_while_graphs_were_being_kept_is_no_finding(last_read, findings):
+    searched = SimpleNamespace(searches_since=lambda step: 2, is_busy=False, orphans=Orphans(20))
+    unheld = Unheld(20, Trends(), searched, SimpleNamespace(device="cpu"))
+    window = Lead("window", Streak(Interval(0, 190), 1, 20), 0, 0, lambda: None, is_underweighed=True)
+    for step, leads in ((190, [window]), (290, [])):
+        rising = {"host_heap": Growth(10_000, 2e6, since=2, span=80, until=min(step, last_read))}
+        occasion = Occasion(Progress(step=step), rising, frozenset(), has_cycles=False)
+        found = list(unheld.suspects(None, occasion, leads, Accounts(), Outcome()))
+    assert len(found) == findings
 
 
 def test_attributes_that_are_numbered_without_end():

@@ -50,7 +50,9 @@ class Unheld:
                 continue
             missing = MEASURES[name].least_total - growth.total
             due = max(growth.since + self._patience, step + missing / growth.rate)
-            is_outdated = occasion.progress.ended or accounts.outdate(growth)
+            # A measure that is seldom read may still show what a holder of graphs added before it was full.
+            is_a_holders = growth.until - growth.span < self._graphs_grew_at
+            is_outdated = occasion.progress.ended or accounts.outdate(growth) or is_a_holders
             is_searched = self._unreached.searches_since(growth.since) >= 2 and not self._unreached.is_busy
             if name in earlier or (due <= step and is_searched and not is_outdated):
                 self._findings[name] = earlier.get(name) or self.describe(name, growth, census, occasion)
