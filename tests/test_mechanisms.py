@@ -3,6 +3,7 @@ import functools
 import gc
 import re
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -378,6 +379,17 @@ def test_a_loop_through_cpp_in_frequent_validation():
 
     report = watch(Saliency(), 300, {"inference_mode": False, "val_check_interval": 5}, patience=100)
     assert only(report).culprit == "backward(create_graph=True)"
+
+
+def test_a_busy_machine_does_not_change_the_diagnosis(monkeypatch):
+    get_referrers = gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", functools.partial(_after_a_wait, get_referrers))
+    assert only(watch(MECHANISMS["NodeHook"][0](), 60)).culprit == "hook <lambda>"
+
+
+def _after_a_wait(get_referrers, *objects):
+    time.sleep(0.4)
+    return [one for one in get_referrers(*objects) if one is not objects]
 
 
 def test_a_hook_in_a_partial_is_named_by_its_function():

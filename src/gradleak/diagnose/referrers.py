@@ -14,6 +14,8 @@ from gradleak.diagnose import objects
 
 _MOST_RUNGS = 6
 _MOST_SECONDS = 0.6
+# A captured tensor may be a hook's, which takes five rungs to prove.
+_MOST_SECONDS_IN_A_CLOSURE = 1.2
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,10 @@ def climb(start: weakref.ref[Tensor]) -> Climb:
     path: list[object] = [start()]
     if path[0] is None:
         return Climb()
-    deadline = time.monotonic() + _MOST_SECONDS
+    # The thread's own clock, so that a busy machine does not change the diagnosis.
+    began = time.thread_time()
     is_cycle = reached_top = False
-    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and time.monotonic() < deadline:
+    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and _has_time(path, began):
         holders = [one for one in gc.get_referrers(path[-1]) if one is not path and type(one) is not types.FrameType]
         is_cycle = any(id(one) in set(map(id, path)) for one in holders)
         reached_top = not holders
@@ -44,3 +47,8 @@ def climb(start: weakref.ref[Tensor]) -> Climb:
     functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
     hook = weakref.ref(functions[0]) if functions and reached_top and issubclass(type(path[-1]), dict) else None
     return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook)
+
+
+def _has_time(path: list[object], began: float) -> bool:
+    is_captured = any(type(one) is types.CellType for one in path[1:2])
+    return time.thread_time() - began < (_MOST_SECONDS_IN_A_CLOSURE if is_captured else _MOST_SECONDS)

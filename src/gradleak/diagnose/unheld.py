@@ -83,7 +83,9 @@ class Unheld:
             if not is_large or not pile.streak.has_lasted(self._patience) or verdicts.explains(leads, measure, growth):
                 continue
             # What a window's graphs have saved looks like orphans, and their number wavers once it is full.
-            is_its_own = occasion.progress.step - self._graphs_grew_at >= self._patience
+            count = occasion.rising.get("tensors")
+            has_risen_since = count is not None and count.until - count.span >= self._graphs_grew_at + self._patience
+            is_its_own = has_risen_since or self._graphs_grew_at < pile.streak.first_seen
             if pile.sort in earlier or (is_current and is_its_own):
                 self._findings[pile.sort] = earlier.get(pile.sort) or self.describe(measure, growth, census, occasion)
                 yield self._findings[pile.sort]

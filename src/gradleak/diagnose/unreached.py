@@ -61,7 +61,7 @@ class Unreached:
         is_new_growth = unexplained and (self.searches_since(newest) < 2 or (keeps_tensors and not self.orphans.scans))
         if not (urgent or self.is_busy or self.is_half_done or is_new_growth or progress.step >= self._not_before):
             return
-        start, self.growth_began = time.perf_counter(), began
+        start, self.growth_began = time.thread_time(), began
         # A scan reads every object in the process, and can find only tensors.
         if urgent or self._owes_scan or keeps_tensors or self.orphans.growing():
             self.orphans.scan(census, progress.step, progress.validations, began)
@@ -70,7 +70,7 @@ class Unreached:
                 longest = max((growth.span for growth in rising.values()), default=0)
                 self._second_scan_due = progress.step + max(1, min(longest / 5, self._patience))
             self._owes_scan = progress.step < self._second_scan_due
-        cost = time.perf_counter() - start
+        cost = time.thread_time() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
         proven = [pile for pile in self.orphans.growing() if self._proofs.get(_identity(pile), _Attempt()).case]
         looks = unexplained and not proven
