@@ -136,6 +136,15 @@ def line_of(finding):
     return linecache.getline(file, int(number)).strip()
 
 
+def reachable(*losses):
+    seen, stack = {}, [loss.grad_fn for loss in losses]
+    while stack:
+        if (node := stack.pop()) is not None and id(node) not in seen:
+            seen[id(node)] = node
+            stack += [child for child, _ in node.next_functions]
+    return len(seen)
+
+
 def events(folder):
     accumulator = EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0})
     accumulator.Reload()

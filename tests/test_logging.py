@@ -1,7 +1,7 @@
 import pytest
 import torch
 from mechanisms import CarriedState, LossList
-from support import Cyclic, Job, events, series, watch
+from support import Cyclic, Job, events, reachable, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
 
 from gradleak.measure.sampler import Sampler
@@ -11,15 +11,6 @@ FOLDER = "lightning_logs/version_0"
 
 def logged(job, steps, every=1, trainer=(), **options):
     return watch(job, steps, {"logger": True, "log_every_n_steps": every, **dict(trainer)}, **options)
-
-
-def reachable(*losses):
-    seen, stack = {}, [loss.grad_fn for loss in losses]
-    while stack:
-        if (node := stack.pop()) is not None and id(node) not in seen:
-            seen[id(node)] = node
-            stack += [child for child, _ in node.next_functions]
-    return len(seen)
 
 
 def test_the_tags_of_a_run_with_no_gpu():

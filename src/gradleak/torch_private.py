@@ -118,8 +118,12 @@ def context_classes() -> list[type]:
     return BackwardCFunction.__subclasses__()
 
 
+def is_context_class(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction)
+
+
 def is_context(node: Node) -> bool:
-    return issubclass(type(node), BackwardCFunction)
+    return is_context_class(type(node))
 
 
 def function_of(context_class: type) -> type:

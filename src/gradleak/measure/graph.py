@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.measure.functions import name_of
-from gradleak.measure.walk import COUNTING_CAP, Mark, grad_fn_of, mark_of, walk, walk_if_small
+from gradleak.measure.walk import COUNTING_CAP, Mark, Walk, grad_fn_of, walk, walk_if_new
 
 EARLY_BATCHES = 5
 # A marked node costs about 300 bytes for as long as it lives, in three of Python's small blocks.
@@ -18,7 +18,6 @@ _MOST_MARKS = 10_000
 BLOCKS_PER_MARK = 3
 # Past this, the part of a chain that earlier batches built is counted by its marks and not walked again.
 _MOST_REWALKED = 2_000
-_SMALL_GRAPH = 3_000
 _KEY = "gradleak.run"
 
 
@@ -26,18 +25,22 @@ _KEY = "gradleak.run"
 class _Count:
     """The losses of one batch."""
 
-    numbers: set[int] = field(default_factory=set)
+    walks: list[list[int]] = field(default_factory=list)
+    """The sequence numbers of each one's nodes."""
     leaves: set[int] = field(default_factory=set)
     marks: list[weakref.ref[Mark]] = field(default_factory=list)
     marked: int = 0
-    small: list[weakref.ref[Mark]] = field(default_factory=list)
-    """The marks of the small graphs, whose nodes are counted and not numbered."""
-    in_small: int = 0
+    is_sampled: bool = False
     unwalked: int = 0
     unwalked_leaves: int = 0
 
     def nodes(self) -> int:
-        return len(self.numbers) + self.in_small + self.unwalked
+        """Within a walk a number may repeat, as each thread has its own. In two walks it is one shared node."""
+        count, earlier = self.unwalked, set[int]()
+        for before, numbers in zip(([], *self.walks), self.walks):
+            earlier.update(before)
+            count += len(numbers) - (len(earlier.intersection(numbers)) if earlier else 0)
+        return count
 
 
 def _alive(marks: list[weakref.ref[Mark]]) -> int:
@@ -66,41 +69,40 @@ class GraphCounter:
         return sys.getrefcount(self._token) - 2
 
     def see_loss(self, loss: Tensor) -> None:
-        earlier, may_mark = self._behind + _alive(self._last_marks), self.marks_alive() < _MOST_MARKS
-        is_small = torch_private.next_sequence_number() - self.boundary <= _SMALL_GRAPH
-        found = walk_if_small(loss, _SMALL_GRAPH) if self._last_was_whole and may_mark and is_small else None
-        if found is None:
-            found = walk(
-                grad_fn_of(loss),
-                cap=COUNTING_CAP,
-                oldest=self._walked_to if earlier > _MOST_REWALKED else 0,
-                born_after=self.boundary,
-                shallow_is_safe=self._last_was_whole,
-                mark_whole=may_mark,
-            )
-            self.capped |= found.capped
-            is_cut = found.capped or found.stopped
-            self._last_was_whole = not is_cut and min(found.numbers, default=0) >= self.boundary
-        if not found.nodes:
+        earlier = self._behind + _alive(self._last_marks)
+        found = self._walk(loss, earlier)
+        if not found.numbers:
             return
         count = self._count = self._count or _Count()
-        if found.numbers:
-            counted = [mark() for mark in count.small if mark() is not None]
-            numbered = zip(found.numbers, found.nodes)
-            count.numbers.update(number for number, node in numbered if not counted or mark_of(node) not in counted)
-        elif found.mark is not None:
-            count.small.append(weakref.ref(found.mark))
-            count.in_small += len(found.nodes)
+        count.walks.append(found.numbers)
         count.leaves.update(id(leaf.variable) for _, leaf in found.leaves)
         if found.stopped:
             count.unwalked, count.unwalked_leaves = earlier, self._last_leaves
         if found.mark is not None:
             count.marks.append(weakref.ref(found.mark))
             count.marked += len(found.fresh)
+            count.is_sampled |= found.is_sampled
             for metadata in found.fresh:
                 metadata[_KEY] = self._token
-        one_of_each = dict(zip(map(type, found.nodes), found.nodes)).values()
-        self.functions_seen.update(name_of(type(node)) for node in one_of_each if torch_private.is_context(node))
+        self.functions_seen.update(map(name_of, filter(torch_private.is_context_class, found.kinds)))
+
+    def _walk(self, loss: Tensor, earlier: int) -> Walk:
+        """`earlier` nodes of a chain are known already."""
+        may_mark = self.marks_alive() < _MOST_MARKS
+        if self._last_was_whole and (found := walk_if_new(loss, self.boundary, _MOST_MARKS * may_mark)):
+            return found
+        found = walk(
+            grad_fn_of(loss),
+            cap=COUNTING_CAP,
+            oldest=self._walked_to if earlier > _MOST_REWALKED else 0,
+            born_after=self.boundary,
+            shallow_is_safe=self._last_was_whole,
+            mark_whole=may_mark,
+        )
+        self.capped |= found.capped
+        is_cut = found.capped or found.stopped
+        self._last_was_whole = not is_cut and min(found.numbers, default=0) >= self.boundary
+        return found
 
     def skip_created(self) -> None:
         """Leave the nodes made since the last batch, by validation for one, out of the next count."""
@@ -126,11 +128,13 @@ class GraphCounter:
         count, self._count = self._count, None
         if count is not None:
             self._last_leaves = max(len(count.leaves), count.unwalked_leaves)
-            sample["graph_nodes"] = count.nodes() + self._last_leaves
+            nodes = count.nodes()
+            sample["graph_nodes"] = nodes + self._last_leaves
             # The batch's own graph may still be in the outputs that its hooks are given.
             sample["stale_nodes"] = max(0, alive - _alive(count.marks))
-            self._behind, self._last_marks = count.nodes() - count.marked, count.marks
+            self._behind, self._last_marks = nodes - count.marked, count.marks
             if self._last_was_whole:
-                self._behind = 0
+                # A sample of marks cannot count what is left of a graph, so a chain on top of it is walked in full.
+                self._behind, self._last_marks = 0, [] if count.is_sampled else count.marks
             self._walked_to = self.boundary
         return sample

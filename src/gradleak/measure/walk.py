@@ -7,6 +7,7 @@ So every walk marks what it touched, and a mark counts against the cap for as lo
 from __future__ import annotations
 
 import heapq
+import math
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -71,6 +72,7 @@ class Walk:
 
     nodes: list[Node] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
+    kinds: set[type] = field(default_factory=set)
     leaves: list[tuple[int, Node]] = field(default_factory=list)
     """Each AccumulateGrad, after the sequence number of the newest node that uses it."""
     fresh: list[dict[str, object]] = field(default_factory=list)
@@ -80,6 +82,8 @@ class Walk:
     stopped: bool = False
     """Whether older nodes were left out on request."""
     chained: bool = False
+    is_sampled: bool = False
+    """Whether only some of the nodes got a mark."""
 
 
 def walk(
@@ -151,6 +155,7 @@ def walk(
                 else:
                     push(queue, (-number_of(child), identity, child))
 
+    result.kinds = set(map(type, nodes))
     result.stopped = bool(queue) and not result.capped
     left = [node for _, _, node in sorted(queue, reverse=True) if _KEY not in node.metadata]
     if len(left) > _SHALLOW and result.capped:
@@ -164,32 +169,54 @@ def walk(
     return result
 
 
-def walk_if_small(loss: Tensor, most: int) -> Walk | None:
-    """Half the cost of `walk`, for a graph of at most `most` nodes that no walk has met. It gives no `numbers`."""
-    most = min(most, COUNTING_CAP - _ledger.spent())
-    if most <= 0 or (head := loss.grad_fn) is None:
+def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
+    """A third of the cost of `walk`, for a whole graph that this thread has made since `born_after`. Or else None.
+
+    A wide graph gets about `most_marked` marks, evenly spread. It does not fit in the processor's caches, so each
+    node is done with at its visit, and the result has no `nodes`.
+    """
+    limit = COUNTING_CAP - _ledger.spent()
+    if limit <= 0 or (head := loss.grad_fn) is None:
         return None
-    leaf_type, result = torch_private.leaf_node_type(), Walk(nodes=[head])
-    nodes, seen = result.nodes, {head, None}
-    for node in nodes:
-        if _KEY in (metadata := node.metadata) or len(nodes) > most:
+    leaf_type, number_of = torch_private.leaf_node_type(), torch_private.sequence_number
+    if not born_after <= (newest := number_of(head)) < torch_private.next_sequence_number():
+        return None
+    # Each node has the slot of its age, which is a topological order that needs no queue.
+    count = newest - born_after + 1
+    slots: list[Node] = [None] * count
+    slots[0], depths, leaves, result = head, [1] * count, dict[Node, None](), Walk()
+    numbers, kinds, fresh = result.numbers, result.kinds, result.fresh
+    stride, mark_due = (math.ceil(count / most_marked), 0) if most_marked else (count, count)
+    # An unmarked node counts against the cap again when a second loss leads to it, so a deep one is always marked.
+    shallow = limit // 4 if most_marked else limit
+    for age, node in enumerate(slots):
+        if node is None:
+            continue
+        if (depth := depths[age]) >= limit:
             return None
-        result.fresh.append(metadata)
+        slots[age] = None
+        numbers.append(newest - age)
+        kinds.add(type(node))
+        if age >= mark_due or depth > shallow:
+            mark_due = age + stride
+            fresh.append(node.metadata)
         for child, _ in node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                if type(child) is leaf_type:
-                    result.leaves.append((0, child))
-                else:
-                    nodes.append(child)
-    mark = result.mark = _ledger.mark_for_whole(len(nodes))
-    for metadata in result.fresh:
-        metadata[_KEY] = mark
+            if type(child) is leaf_type:
+                leaves[child] = None
+            elif child is not None:
+                older = newest - number_of(child)
+                # Other threads number their own nodes, and a view's node can be rebuilt after that of its user.
+                if not age < older < count or (slots[older] or child) is not child:
+                    return None
+                slots[older] = child
+                if depths[older] <= depth:
+                    depths[older] = depth + 1
+    result.leaves, result.is_sampled = [(newest, leaf) for leaf in leaves], len(fresh) < len(numbers)
+    if fresh:
+        mark = result.mark = _ledger.mark_for_whole(max(depths))
+        for metadata in fresh:
+            metadata[_KEY] = mark
     return result
-
-
-def mark_of(node: Node) -> Mark | None:
-    return node.metadata.get(_KEY)  # type: ignore[no-any-return]
 
 
 def grad_fn_of(tensor: Tensor) -> Iterator[Node]:
