@@ -2,20 +2,15 @@
 
     python -m benchmarks.overhead [JOB ...] [--rounds N]
 
-Each fit gets a process of its own, so every one pays for its start-up. A machine's speed drifts by far more than
-the monitor costs, so the processes of a round share one core and take short turns.
+Each fit gets a process of its own, so every one pays for its start-up.
 """
 
 import argparse
 import gc
 import json
 import logging
-import os
 import platform
-import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -25,11 +20,11 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks.jobs import JOBS
+from benchmarks.turns import TURNS, Turns, keep_to_one_core, run_in_turns
 from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
 SCANNED_STEPS = 10
-TURNS = 200
 
 
 class GcScan(L.Callback):
@@ -41,23 +36,6 @@ class GcScan(L.Callback):
 
 
 CALLBACKS = {"none": None, "LeakMonitor": LeakMonitor, "DeviceStatsMonitor": DeviceStatsMonitor, "gc scan": GcScan}
-
-
-class Turns:
-    """Counts only the time between being told to go on and handing back."""
-
-    def __init__(self):
-        self.seconds, self._start = 0.0, None
-
-    def take(self):
-        print("waiting", flush=True)
-        sys.stdin.readline()
-        self._start = time.perf_counter()
-
-    def end(self):
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - self._start
 
 
 def time_hooks(callback):
@@ -115,18 +93,7 @@ def fit(job_name, callback_name):
 
 
 def fit_in_turns(job_name, names):
-    command = [sys.executable, "-m", "benchmarks.overhead", job_name, "--one"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = {name: subprocess.Popen([*command, name], **pipes) for name in names}
-    answers = {name: process.stdout.readline() for name, process in processes.items()}
-    while waiting := [name for name in names if answers[name] == "waiting\n"]:
-        # Whoever goes first is shuffled, so that none always follows the same other.
-        for name in random.sample(waiting, len(waiting)):
-            print(file=processes[name].stdin, flush=True)
-            answers[name] = processes[name].stdout.readline()
-            if answers[name] != "waiting\n" and processes[name].wait():
-                sys.exit(f"{job_name} failed with {name}")
-    return {name: json.loads(answer) for name, answer in answers.items()}
+    return run_in_turns(["benchmarks.overhead", job_name, "--one"], names)
 
 
 def spread(shares):
@@ -169,8 +136,7 @@ def main():
     if options.one:
         print(json.dumps(fit(options.jobs[0], options.one)))
         return
-    if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    keep_to_one_core()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU, one thread"
     print(f"{device}; torch {torch.__version__}, Lightning {L.__version__}, Python {platform.python_version()}\n")
     print("| Job | Callback | Step | In hooks | In hooks, of the step | End to end | Longest pause | Findings |")

@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import json
 import logging
 import statistics
 import subprocess
@@ -14,17 +15,30 @@ import warnings
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
+from benchmarks.turns import Turns, keep_to_one_core, run_in_turns
 from gradleak import Watcher
 from gradleak.measure import host
 
-WINDOW = 1_000
+ROUNDS = 3
+WIDE_ROUNDS = 11
+# Long enough for two censuses at their longest gap.
+WINDOW = 6_400
+FIRST_STEPS = ("1000", "100000")
 
 
-def long_run(kind):
-    """Prints the mean cost of a step around step 1,000 and step 100,000."""
-    weight, total, kept, costs = torch.ones((), requires_grad=True), 0.0, [], []
+def ratio(later, earlier):
+    ratios = sorted(one / other for one, other in zip(later, earlier))
+    return f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+
+
+def window(kind, first):
+    """Runs up to step `first` alone, and through its window in turns."""
+    weight, total, kept, turns = torch.ones((), requires_grad=True), 0.0, [], Turns()
+    seconds = 0.0
     with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer, Watcher(writer=writer) as watcher:
-        for _ in range(100_000 + WINDOW):
+        for step in range(-int(first), WINDOW):
+            if step >= 0 and step % 100 == 0:
+                turns.take()
             loss = (weight * 2).sin()
             if kind == "chained":
                 loss = total = total + loss
@@ -32,10 +46,16 @@ def long_run(kind):
                 kept.append(loss)
             start = time.perf_counter()
             watcher.step(loss)
-            costs.append(time.perf_counter() - start)
-    early, late = (statistics.mean(costs[first : first + WINDOW]) for first in (1_000, 100_000))
-    found = ", ".join(finding.culprit for finding in watcher.report.findings)
-    print(f"| {kind} | {1e6 * early:.0f} µs | {1e6 * late:.0f} µs | {late / early:.2f} | {found} |")
+            seconds += (time.perf_counter() - start) * (step >= 0)
+    print(json.dumps({"step": seconds / WINDOW, "findings": [one.culprit for one in watcher.report.findings]}))
+
+
+def long_run(kind):
+    """Prints the mean cost of a step after step 1,000 and after step 100,000."""
+    rows = [run_in_turns(["benchmarks.scaling", "window", kind], FIRST_STEPS) for _ in range(ROUNDS)]
+    early, late = ([row[first]["step"] for row in rows] for first in FIRST_STEPS)
+    costs = " | ".join(f"{1e6 * statistics.median(one):.0f} µs" for one in (early, late))
+    print(f"| {kind} | {costs} | {ratio(late, early)} | {', '.join(rows[0]['100000']['findings'])} |")
 
 
 def own_memory(kind):
@@ -56,16 +76,33 @@ def own_memory(kind):
         print(f"| {kind} | {(run(watcher.step) - plain) / 2**20:.1f} MiB |")
 
 
-def wide_graph(nodes):
-    """Prints the cost of counting one node."""
-    weight, costs = torch.ones((), requires_grad=True), []
-    for _ in range(5):
+def wide_graph(depth):
+    """Prints the cost of a node to the monitor and to the job, for branches `depth` deep under one stack."""
+    weight = torch.ones((), requires_grad=True)
+
+    def branch():
+        value = weight
+        for _ in range(int(depth)):
+            value = value * 2
+        return value
+
+    def costs(nodes):
         with Watcher() as watcher:
-            loss = torch.stack([weight * 2 for _ in range(int(nodes))]).sum()
             start = time.perf_counter()
+            loss = torch.stack([branch() for _ in range(nodes // int(depth))]).sum()
+            loss.backward()
+            middle = time.perf_counter()
             watcher.step(loss)
-            costs.append(time.perf_counter() - start)
-    print(f"| {int(nodes):,} | {1e6 * statistics.median(costs) / int(nodes):.2f} µs |")
+            return (time.perf_counter() - middle) / nodes, (middle - start) / nodes
+
+    small, large = [], []
+    for _ in range(WIDE_ROUNDS):
+        # Ten of the small for each large, so that both take about as long.
+        small.append([statistics.mean(one) for one in zip(*(costs(10_000) for _ in range(10)))])
+        large.append(costs(100_000))
+    for name, *sizes in zip(("the monitor", "forward and backward"), zip(*small), zip(*large)):
+        medians = " | ".join(f"{1e6 * statistics.median(one):.2f} µs" for one in sizes)
+        print(f"| {depth} | {name} | {medians} | {ratio(sizes[1], sizes[0])} |")
 
 
 class Gate(torch.autograd.Function):
@@ -97,7 +134,7 @@ def longest_pause(kind):
 
 TABLES = [
     (long_run, ("healthy", "chained", "kept"), ("Graph", "Step 1,000", "Step 100,000", "Ratio", "Findings")),
-    (wide_graph, ("10000", "100000"), ("Nodes in one step", "Per node")),
+    (wide_graph, ("1", "10", "100"), ("Depth", "Cost of a node to", "Of 10,000", "Of 100,000", "Ratio")),
     (own_memory, ("healthy", "kept"), ("Graph", "Monitor's own memory")),
     (longest_pause, ("cycle off the loss", "hook on a node"), ("Leak", "Longest pause", "Findings")),
 ]
@@ -105,8 +142,9 @@ TABLES = [
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
+    keep_to_one_core()
     if sys.argv[1:]:
-        globals()[sys.argv[1]](sys.argv[2])
+        globals()[sys.argv[1]](*sys.argv[2:])
     else:
         for measure, cases, headings in TABLES:
             print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)

@@ -1,0 +1,51 @@
+"""Pairs measurements. A machine's speed drifts by more than the monitor costs, so processes take turns on one core."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+
+import torch
+
+TURNS = 200
+
+
+def keep_to_one_core():
+    if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+class Turns:
+    """Counts only the time between being told to go on and handing back."""
+
+    def __init__(self):
+        self.seconds, self._start = 0.0, None
+
+    def take(self):
+        print("waiting", flush=True)
+        sys.stdin.readline()
+        self._start = time.perf_counter()
+
+    def end(self):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - self._start
+
+
+def run_in_turns(arguments, names):
+    """Starts `python -m *arguments NAME` for each name. Each takes its turns, and then prints one line of JSON."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = {name: subprocess.Popen([sys.executable, "-m", *arguments, name], **pipes) for name in names}
+    answers = {name: process.stdout.readline() for name, process in processes.items()}
+    while waiting := [name for name in names if answers[name] == "waiting\n"]:
+        # Whoever goes first is shuffled, so that none always follows the same other.
+        for name in random.sample(waiting, len(waiting)):
+            print(file=processes[name].stdin, flush=True)
+            answers[name] = processes[name].stdout.readline()
+            if answers[name] != "waiting\n":
+                processes[name].wait()
+    if failed := [name for name, process in processes.items() if process.wait()]:
+        sys.exit(f"{' '.join(arguments)} failed with {', '.join(failed)}")
+    return {name: json.loads(answer) for name, answer in answers.items()}
