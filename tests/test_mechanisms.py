@@ -1,4 +1,5 @@
 import collections
+import ctypes
 import functools
 import gc
 import re
@@ -385,6 +386,27 @@ def test_a_busy_machine_does_not_change_the_diagnosis(monkeypatch):
     get_referrers = gc.get_referrers
     monkeypatch.setattr(gc, "get_referrers", functools.partial(_after_a_wait, get_referrers))
     assert only(watch(MECHANISMS["NodeHook"][0](), 60)).culprit == "hook <lambda>"
+
+
+def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatch):
+    searches, get_referrers = collections.Counter(), gc.get_referrers
+
+    class TwoPiles(MECHANISMS["NodeHook"][0]):
+        def after(self, loss, hidden):
+            super().after(loss, hidden)
+            view = torch.ones(8, requires_grad=True).sin()[:2]
+            # As an extension would that forgets to let go.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([[[[lambda: view]]]]))
+
+    def counted(*objects):
+        searches[job.batches_seen] += 1
+        return [one for one in get_referrers(*objects) if one is not objects]
+
+    job = TwoPiles()
+    monkeypatch.setattr(gc, "get_referrers", counted)
+    monkeypatch.setattr(time, "thread_time", lambda: 0.2 * sum(searches.values()))
+    assert "hook <lambda>" in [finding.culprit for finding in watch(job, 80).findings]
+    assert max(searches.values()) <= 6 < sum(searches.values())
 
 
 def _after_a_wait(get_referrers, *objects):

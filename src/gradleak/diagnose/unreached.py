@@ -95,6 +95,7 @@ class Unreached:
         piles = self.orphans.growing()
         known, self._proofs = self._proofs, {}
         leads: dict[str, Lead] = {}
+        start = time.thread_time()
         # What the first sorts hold, the later ones often merely hang from.
         for pile in sorted(piles, key=lambda one: one.sort in ("plain", "leaf") or one.sort == "graph"):
             assert pile.streak is not None
@@ -106,6 +107,10 @@ class Unreached:
                 attempt = None  # It had left too few graphs to weigh.
             # Circumstantial proofs may have been passed over for a lead that has since come to nothing.
             if attempt is None or (scene.is_unexplained and not (attempt.case or attempt.was_unexplained)):
+                if time.thread_time() - start > _SLOW_SECONDS:
+                    # A proof may search the whole heap several times, so a second waits for the next review.
+                    self.is_busy = True
+                    continue
                 attempt = _Attempt(prove(pile, scene), scene.is_unexplained)
             self._proofs[identity], case = attempt, attempt.case
             if case and case.finding.culprit not in leads:
