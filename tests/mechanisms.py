@@ -364,7 +364,7 @@ class Averaging(torch.optim.SGD):
         return loss
 
 
-@leaks("retained_graph", "trainer.optimizers[0].state", 'state["average"] =', "detach()")
+@leaks("retained_graph", "trainer.optimizers[0].state", 'state["average"] =', "torch.no_grad()")
 class AverageInAFullOptimizer(Job):
     def configure_optimizers(self):
         optimizer = Averaging(self.parameters(), lr=1e-3)

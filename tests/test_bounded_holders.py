@@ -2,10 +2,11 @@
 
 import collections
 import heapq
+from typing import ClassVar
 
 import pytest
 import torch
-from support import Job, only, watch
+from support import Job, only, run_python, watch
 from torch.utils.data import DataLoader, IterableDataset
 
 LIMIT = 90
@@ -511,6 +512,37 @@ class StepIsSwapped(Job):
             self.observe = id
 
 
+class WindowThroughAVariable(Job):
+    def after(self, loss, hidden):
+        kept = self.kept[-LIMIT:]
+        self.kept = kept
+        self.kept.append(loss)
+
+
+class WindowIsWrittenBack(Job):
+    def after(self, loss, hidden):
+        kept = self.kept[-LIMIT:]
+        self.kept.clear()
+        self.kept.extend([*kept, loss])
+
+
+class WindowOnTheClass(Job):
+    shared_window: ClassVar = []
+
+    def after(self, loss, hidden):
+        self.shared_window.append(loss)
+        del self.shared_window[:-LIMIT]
+
+
+class CutWhileAdding(Job):
+    carried = 0.0
+
+    def after(self, loss, hidden):
+        self.carried = self.carried + loss
+        if self.global_step % LIMIT == LIMIT - 1:
+            self.carried = self.carried.detach() * 0.5
+
+
 BOUNDED = [job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__]
 
 
@@ -596,6 +628,38 @@ class OnlyReadByAFunction(Job):
         self.log("recent", mean_of_last(self.kept))
 
 
+class ReadIntoItsNamesake(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+        kept = self.kept[-5:]
+        self.log("recent", sum(kept))
+
+
+class StackedIntoItsNamesake(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+
+    def on_train_epoch_end(self):
+        kept = torch.stack(self.kept)
+        self.log("epoch_loss", kept.sum())
+
+
+def coroutine_mean():
+    summed, count = 0.0, 0
+    while True:
+        summed = summed + (yield)
+        count += 1
+
+
+class SummedInAGenerator(Job):
+    def prepare(self):
+        self.tracker = coroutine_mean()
+        next(self.tracker)
+
+    def after(self, loss, hidden):
+        self.tracker.send(loss)
+
+
 UNBOUNDED = [
     job for job in list(globals().values()) if isinstance(job, type) and Job in job.__bases__ and job not in BOUNDED
 ]
@@ -609,6 +673,43 @@ def test_a_bounded_holder_is_not_halted(job):
 @pytest.mark.parametrize("job", UNBOUNDED)
 def test_a_guard_that_bounds_nothing_puts_off_nothing(job):
     assert only(watch(job(), 60)).confirmed
+
+
+@pytest.mark.parametrize(
+    ("switch", "outcome"),
+    [
+        ("if self.current_epoch >= 4: self.probe.eval()", "[]"),
+        ("self.probe.train(self.current_epoch < 4)", "[]"),
+        ("if self.current_epoch >= 4: self.probe.eval(); self.probe.train()", "[True]"),
+    ],
+)
+def test_a_module_that_is_later_left_in_eval_stops_adding(switch, outcome, tmp_path):
+    # In a process of its own, as every `eval()` in the loaded source counts.
+    (tmp_path / "frozen.py").write_text(f"""
+import torch
+from support import Job, watch
+
+class Probe(torch.nn.Module):
+    samples = []
+
+    def forward(self, x):
+        if self.training:
+            self.samples.append(x.std())
+
+class Freezes(Job):
+    def prepare(self):
+        self.probe = Probe()
+
+    def after(self, loss, hidden):
+        self.probe(hidden)
+
+    def on_train_epoch_start(self):
+        {switch}
+
+print([finding.confirmed for finding in watch(Freezes(), 250, on_leak="stop").findings])
+""")
+    result = run_python("frozen.py")
+    assert result.stdout.strip() == outcome, result.stderr
 
 
 def test_a_bound_that_never_takes_hold_only_puts_the_halt_off():

@@ -1,6 +1,7 @@
 """Of several lines that store to one name, the finding shows the one that leaks."""
 
 import copy
+from typing import ClassVar
 
 import numpy as np
 from mechanisms import LossList
@@ -68,6 +69,19 @@ def test_the_line_of_the_subclass_and_of_the_branch_that_runs():
                 self.kept.append(loss * 2)
 
     assert line_of(only(watch(Overrides(), 60))) == "self.kept.append(loss * 2)"
+
+
+class Logbook(Job):
+    pages: ClassVar = []
+
+
+def test_the_line_that_fills_a_class_attribute_through_self():
+    class Writes(Logbook):
+        def after(self, loss, hidden):
+            self.pages.append(loss)
+
+    finding = only(watch(Writes(), 60))
+    assert (finding.culprit, line_of(finding)) == ("Logbook.pages", "self.pages.append(loss)")
 
 
 def follow(follower, leader):

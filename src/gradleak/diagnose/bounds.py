@@ -6,10 +6,10 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from gradleak.diagnose.aliases import aliases_of, may_spell, variables_for
+from gradleak.diagnose.aliases import aliases_of, may_spell
 from gradleak.diagnose.conditions import Conditions
 from gradleak.diagnose.source import Site
-from gradleak.diagnose.stores import releases, stores_in_loop
+from gradleak.diagnose.stores import assigns, releases, stores_in_loop
 from gradleak.diagnose.syntax import holder_name, is_fresh, last_name, mentions, targets_of
 from gradleak.diagnose.variables import Code
 
@@ -47,12 +47,12 @@ class Bounds:
 
     def is_renewed(self, sites: Sequence[Site], name: str) -> bool:
         """Whether an object that the holder is part of is reset or replaced from time to time."""
-        replacements = [site for site in sites if _assigns(site, name) and not site.is_set_up]
+        replacements = [site for site in sites if assigns(site, name) and not site.is_set_up]
         return any(map(self._may_run, replacements)) or self._may_be_reset(sites, name)
 
     def is_cleared_each_epoch(self, sites: Sequence[Site], name: str, is_owner: bool, loops: Sequence[Loop]) -> bool:
         """By an epoch hook, or by a loop around that of the steps. `loops` are the running ones, innermost first."""
-        level = self._resets(sites, name) + [site for site in sites if is_owner and _assigns(site, name)]
+        level = self._resets(sites, name) + [site for site in sites if is_owner and assigns(site, name)]
         for depth in range(_MOST_CALLS_DEEP):
             level = [site for site in level if not site.guards and site.function != "__init__"]
             above = {}
@@ -68,7 +68,7 @@ class Bounds:
         return False
 
     def _may_stop(self, site: Site, depth: int = _MOST_CALLS_DEEP) -> bool:
-        if self._conditions.may_stop(site) or self._may_be_unhooked(site):
+        if self._conditions.may_stop(site) or self._may_be_unhooked(site) or self._may_be_frozen(site):
             return True
         callers = self._callers(site) if depth else []
         return bool(callers) and all(self._may_stop(one, depth - 1) for one in callers)
@@ -82,6 +82,16 @@ class Bounds:
                 removals = (one for one in self._code.sites_in("remove", [site.file]) if _removes_a_hook(one))
                 return any(map(self._may_run, removals))
         return False
+
+    def _may_be_frozen(self, site: Site) -> bool:
+        """Whether it runs only in training mode, and a module is put in eval() later on and left there."""
+        if not any(mentions(test, "training") for test in (*site.guards, *site.passed)):
+            return False
+        evals = self._code.sites("eval")
+        switches = [*evals, *self._code.sites_in("train", (one.file for one in (site, *evals)))]
+        thawing = {one.function for one in switches if True in _modes_set(one)}
+        freezes = (one for one in switches if False in _modes_set(one) and one.function not in thawing)
+        return any(None in _modes_set(one) for one in switches) or any(map(self._may_run, freezes))
 
     def _may_run(self, site: Site) -> bool:
         """Whether a statement that has not run so far may run later, by its own guards or by those of a caller."""
@@ -118,32 +128,18 @@ def is_cut_short(sites: Sequence[Site], name: str) -> bool:
     return any(releases(site, name) == "trim" or _filters(site, name) or _checks_length(site, name) for site in sites)
 
 
-def without_namesakes(sites: Sequence[Site], attribute: str) -> list[Site]:
-    """Leaves out the statements about a variable that only shares the attribute's name."""
-    linked = {site.function for site in sites if attribute in variables_for(site, attribute)}
-    for site in sites:
-        linked.update(str(called) for called, call in site.calls() if any(_reads(one, attribute) for one in call.args))
-    return [
-        site
-        for site in sites
-        if site.function in linked
-        or any(_reads(part, attribute) for part in site.parts())
-        or not any(isinstance(part, ast.Name) and part.id == attribute for part in site.parts())
-    ]
-
-
-def _reads(node: ast.AST, attribute: str) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == attribute
-
-
-def _assigns(site: Site, name: str) -> bool:
-    return isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
-
-
 def _overwrites(site: Site, name: str) -> bool:
     if isinstance(site.node, ast.Assign):
-        return _assigns(site, name) or not (mentions(site.node.value, name) or _opens_a_slot(site, name))
+        if assigns(site, name):
+            return not _builds_on(site.node.value, name)
+        return not (mentions(site.node.value, name) or _opens_a_slot(site, name))
     return any(method in _OVERWRITES and holder_name(call) == name for method, call in site.calls())
+
+
+def _builds_on(value: ast.expr, name: str) -> bool:
+    """`name + x` or `0.9 * name + x`, which keeps all that `name` had."""
+    operands = (value.left, value.right) if isinstance(value, ast.BinOp) else ()
+    return any(last_name(one) == name or _builds_on(one, name) for one in operands)
 
 
 def _fresh_choices(site: Site, name: str) -> Iterator[ast.expr]:
@@ -151,9 +147,18 @@ def _fresh_choices(site: Site, name: str) -> Iterator[ast.expr]:
     value = site.node.value if isinstance(site.node, ast.Assign) else None
     for choice in (part for part in (ast.walk(value) if value else ()) if isinstance(part, ast.IfExp)):
         branches = (choice.body, choice.orelse)
-        is_about_it = (choice is value and _assigns(site, name)) or name in map(last_name, branches)
+        is_about_it = (choice is value and assigns(site, name)) or name in map(last_name, branches)
         if is_about_it and any(map(is_fresh, branches)):
             yield choice.test
+
+
+def _modes_set(site: Site) -> Iterator[bool | None]:
+    """True for `train()`, False for `eval()` or `train(False)`, and None for a mode that is worked out."""
+    for called, call in site.calls():
+        if called in ("eval", "train") and isinstance(call.func, ast.Attribute) and len(call.args) <= 1:
+            mode = call.args[0] if call.args else ast.Constant(called == "train")
+            if isinstance(mode, (ast.Compare, ast.UnaryOp, ast.Constant)):
+                yield bool(mode.value) if isinstance(mode, ast.Constant) else None
 
 
 def _removes_a_hook(site: Site) -> bool:
@@ -162,7 +167,7 @@ def _removes_a_hook(site: Site) -> bool:
 
 def _filters(site: Site, name: str) -> bool:
     loops = (part for part in site.parts() if isinstance(part, ast.comprehension))
-    return _assigns(site, name) and any(loop.ifs and mentions(loop.iter, name) for loop in loops)
+    return assigns(site, name) and any(loop.ifs and mentions(loop.iter, name) for loop in loops)
 
 
 def _selects(site: Site, name: str) -> bool:
@@ -171,13 +176,13 @@ def _selects(site: Site, name: str) -> bool:
         return False
     value = site.node.value
     slices = (part for part in ast.walk(value) if isinstance(part, ast.Subscript) and isinstance(part.slice, ast.Slice))
-    is_whole = _assigns(site, name) and isinstance(value, ast.Call) and any(mentions(one, name) for one in value.args)
+    is_whole = assigns(site, name) and isinstance(value, ast.Call) and any(mentions(one, name) for one in value.args)
     return is_whole or any(mentions(part.value, name) for part in slices)
 
 
 def _trims_in_place(site: Site, name: str) -> bool:
     """Assigning to an alias leaves the holder as it was."""
-    return not _assigns(site, name) and (releases(site, name) == "trim" or _selects(site, name))
+    return not assigns(site, name) and (releases(site, name) == "trim" or _selects(site, name))
 
 
 def _opens_a_slot(site: Site, name: str) -> bool:

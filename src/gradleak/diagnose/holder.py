@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place
 from gradleak.diagnose.tally import Tally
 
@@ -34,6 +35,10 @@ class Holder:
     @property
     def is_pyplot(self) -> bool:
         return self.culprit.startswith("matplotlib.") and self.culprit.endswith(".figs")
+
+
+def is_metric(place: Place) -> bool:
+    return objects.is_from(type(place.obj), "torchmetrics")
 
 
 def is_hook_registry(place: Place) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradleak import torch_private
 from gradleak.diagnose import objects
 from gradleak.diagnose.graph_cost import GraphCost
-from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
+from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, is_metric
 from gradleak.diagnose.tally import storages_of
 from gradleak.report import units
 
@@ -26,7 +26,7 @@ def graph_fix(holder: Holder, cost: GraphCost) -> str:
     owner = place.parent.obj if place.parent else None
     if is_hook_registry(place):
         fix = _HOOK_FIX
-    elif objects.is_from(type(place.obj), "torchmetrics"):
+    elif is_metric(place):
         fix = "give the metric detached tensors, and call its reset() at the end of each epoch."
     elif objects.is_lru_cache(place.obj):
         fix = _CACHE_FIX
@@ -38,6 +38,8 @@ def graph_fix(holder: Holder, cost: GraphCost) -> str:
         fix = "update the buffer under torch.no_grad(), or detach() what goes into it."
     elif holder.is_chain and issubclass(type(place.obj), torch.nn.Parameter):
         fix = "update the parameter under torch.no_grad(), or detach() what goes into it."
+    elif holder.is_chain and any(issubclass(type(one.obj), torch.optim.Optimizer) for one in place.ancestry()):
+        fix = "update the optimizer's state under torch.no_grad(), or detach() what goes into it."
     elif holder.is_chain:
         fix = (
             "detach() the value before you add it to a total or carry it into the next step. "
@@ -55,7 +57,7 @@ def growth_advice(holder: Holder) -> tuple[str, str]:
     place, newest = holder.place, holder.places[0].newest
     if is_hook_registry(place):
         return "Every hook also runs again on each later call.", _HOOK_FIX
-    if objects.is_from(type(place.obj), "torchmetrics"):
+    if is_metric(place):
         return "", "call the metric's reset() at the end of each epoch, or pass the metric itself to self.log."
     if holds_logged_values(place):
         return "Lightning keeps a value for every name that is logged.", "pass self.log a fixed set of names."

@@ -8,7 +8,7 @@ from gradleak import torch_private
 from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
-from gradleak.diagnose.holder import Holder
+from gradleak.diagnose.holder import Holder, is_metric
 from gradleak.diagnose.holder_advice import graph_fix, growth_advice
 from gradleak.diagnose.holder_limits import Limits
 from gradleak.diagnose.holder_source import origin_of
@@ -70,8 +70,8 @@ def holder_case(holder: Holder, cost: GraphCost | None, census: Census) -> Case:
 def _state_name(holder: Holder) -> list[str]:
     """A metric is reset as a whole, and so is the culprit. This is the part of it that grows."""
     inner = holder.places[0]
-    is_metric = objects.is_from(type(holder.place.obj), "torchmetrics")
-    return [inner.path.removeprefix(f"{holder.culprit}.")] if is_metric and inner is not holder.place else []
+    is_state = is_metric(holder.place) and inner is not holder.place
+    return [inner.path.removeprefix(f"{holder.culprit}.")] if is_state else []
 
 
 def _contents(holder: Holder) -> str:

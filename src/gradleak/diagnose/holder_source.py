@@ -98,13 +98,21 @@ def _sets_attribute(stem: str, site: Site) -> bool:
 def sites_about(place: Place, census: Census) -> list[Site]:
     if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
         return source.sites_sharing(place.parent.obj, str(place.name))
-    bases = objects.lineage(type(place.parent.obj)) if place.parent else ()
+    bases = objects.lineage(type(place.parent.obj)) if place.parent else _classes_sharing(place, census)
     files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
     owners = {objects.name_of(base) for base in bases}
     found = census.code.sites(str(place.name), files)
     is_known = bool(files) or place.parent is None
     # `self.name` in some other class is some other thing.
     return [site for site in found if not (is_known and site.owner not in owners and f"self.{place.name}" in site.text)]
+
+
+def _classes_sharing(root: Place, census: Census) -> list[type]:
+    """For a class attribute, the classes whose methods reach it through `self`."""
+    kinds = {id(type(place.obj)): type(place.obj) for place in census.places.values()}
+    lineages = map(objects.lineage, kinds.values())
+    owner = root.path.rpartition(".")[0]
+    return [base for lineage in lineages if owner in map(objects.name_of, lineage) for base in lineage]
 
 
 def _hook_site(place: Place, census: Census) -> Site | None:

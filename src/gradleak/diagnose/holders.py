@@ -18,7 +18,7 @@ from gradleak.diagnose import objects
 from gradleak.diagnose.census import Census, Place, Roots
 from gradleak.diagnose.changes import Accounts, Record, changes, records_of, with_baselines
 from gradleak.diagnose.graph_cost import graph_cost
-from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, with_numbered_attributes
+from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry, is_metric, with_numbered_attributes
 from gradleak.diagnose.holder_finding import holder_case
 from gradleak.diagnose.lead import Case, Lead
 from gradleak.diagnose.tally import Tally
@@ -62,7 +62,7 @@ class Holders:
         for path, place in census.places.items():
             if (trail := self._trails.get(path)) and trail.is_growing and not trail.is_false_chain():
                 # A metric's states are filled and reset together, with graphs or without.
-                causes[f"{_cause_of(place)} {_is_metric(_named_place(place)) or trail.holds_graph}"].append(place)
+                causes[f"{_cause_of(place)} {is_metric(_named_place(place)) or trail.holds_graph}"].append(place)
         found = (self._lead(key, places, census, roots, tensors) for key, places in causes.items())
         return [*refilling, *(lead for leads in found for lead in leads)]
 
@@ -188,13 +188,9 @@ def _matters(place: Place, trail: Trail, rate: Tally) -> bool:
     return rate.bytes >= (_LEAST_TENSOR_RATE if in_tensors else _LEAST_PYTHON_RATE)
 
 
-def _is_metric(place: Place) -> bool:
-    return objects.is_from(type(place.obj), "torchmetrics")
-
-
 def _named_place(place: Place) -> Place:
     """The outermost metric above `place`, or else the nearest place above it that is a variable and not an item."""
-    metrics = [one for one in place.ancestry() if _is_metric(one)]
+    metrics = [one for one in place.ancestry() if is_metric(one)]
     return metrics[-1] if metrics else next(one for one in place.ancestry() if not one.is_item)
 
 
@@ -215,7 +211,7 @@ def _cause_of(place: Place) -> str:
 def _culprit(places: list[Place]) -> str:
     named = _named_place(places[0])
     siblings = [place.path for place in places if _named_place(place) is named]
-    if len(siblings) > 1 or _is_metric(named):
+    if len(siblings) > 1 or is_metric(named):
         return named.path
     # A linked list has no end to its path.
     return re.sub(r"(\.\w+)\1{2,}.*", "", places[0].path)

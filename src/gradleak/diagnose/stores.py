@@ -40,6 +40,10 @@ def storing_site(
     return best(candidates, score)
 
 
+def assigns(site: Site, name: str) -> bool:
+    return isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
+
+
 def stores_in_loop(site: Site, name: str) -> bool:
     return _store_strength(site, name) >= 3 and not site.is_set_up
 
@@ -51,8 +55,7 @@ def adding_site(candidates: Iterable[Site], name: str) -> Site | None:
 
 def writes_in_place(site: Site, name: str) -> bool:
     """Whether it changes what `name` refers to, and not just the name."""
-    is_rebound = isinstance(site.node, ast.Assign) and name in map(last_name, targets_of(site.node))
-    return not is_rebound and _store_strength(site, name) >= 4
+    return not assigns(site, name) and _store_strength(site, name) >= 4
 
 
 def is_sure_store(site: Site, name: str, is_holder: bool) -> bool:
@@ -93,7 +96,7 @@ def releases(site: Site, name: str) -> str | None:
                 return "trim"
             if method in _EMPTIES:
                 return "empty"
-    if isinstance(node, ast.Assign) and any(last_name(target) == name for target in targets_of(node)):
+    if isinstance(node, ast.Assign) and assigns(site, name):
         if isinstance(node.value, ast.Subscript) and mentions(node.value.value, name):
             return "trim"
         if any(map(is_fresh, node.value.elts if isinstance(node.value, ast.Tuple) else [node.value])):
