@@ -534,6 +534,16 @@ class WindowOnTheClass(Job):
         del self.shared_window[:-LIMIT]
 
 
+class HalvedWithoutGrad(Job):
+    decayed = 0.0
+
+    def after(self, loss, hidden):
+        self.decayed = self.decayed + loss
+        if self.global_step % LIMIT == LIMIT - 1:
+            with torch.no_grad():
+                self.decayed = self.decayed / 2
+
+
 class CutWhileAdding(Job):
     carried = 0.0
 

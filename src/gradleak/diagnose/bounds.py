@@ -42,7 +42,9 @@ class Bounds:
                 return True
         stores = [site for site in sites if stores_in_loop(site, name)]
         # Beside the statement that adds to it, another that overwrites it starts it afresh.
-        fresh_starts = [site for site in stores if len(stores) > 1 and _overwrites(site, name)]
+        adding = store.node if store and _builds_on(getattr(store.node, "value", None), name) else None
+        others = [site for site in stores if len(stores) > 1 and site.node is not adding]
+        fresh_starts = [site for site in others if _overwrites(site, name)]
         return any(map(self._conditions.may_come_true, fresh_starts)) or self._may_be_reset(sites, name)
 
     def is_renewed(self, sites: Sequence[Site], name: str) -> bool:
@@ -130,13 +132,11 @@ def is_cut_short(sites: Sequence[Site], name: str) -> bool:
 
 def _overwrites(site: Site, name: str) -> bool:
     if isinstance(site.node, ast.Assign):
-        if assigns(site, name):
-            return not _builds_on(site.node.value, name)
-        return not (mentions(site.node.value, name) or _opens_a_slot(site, name))
+        return assigns(site, name) or not (mentions(site.node.value, name) or _opens_a_slot(site, name))
     return any(method in _OVERWRITES and holder_name(call) == name for method, call in site.calls())
 
 
-def _builds_on(value: ast.expr, name: str) -> bool:
+def _builds_on(value: ast.expr | None, name: str) -> bool:
     """`name + x` or `0.9 * name + x`, which keeps all that `name` had."""
     operands = (value.left, value.right) if isinstance(value, ast.BinOp) else ()
     return any(last_name(one) == name or _builds_on(one, name) for one in operands)

@@ -75,13 +75,13 @@ class GraphCounter:
             return
         count = self._count = self._count or _Count()
         count.walks.append(found.numbers)
+        count.is_sampled |= found.is_sampled
         count.leaves.update(id(leaf.variable) for _, leaf in found.leaves)
         if found.stopped:
             count.unwalked, count.unwalked_leaves = earlier, self._last_leaves
         if found.mark is not None:
             count.marks.append(weakref.ref(found.mark))
             count.marked += len(found.fresh)
-            count.is_sampled |= found.is_sampled
             for metadata in found.fresh:
                 metadata[_KEY] = self._token
         self.functions_seen.update(map(name_of, filter(torch_private.is_context_class, found.kinds)))

@@ -170,7 +170,7 @@ def walk(
 
 
 def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
-    """A third of the cost of `walk`, for a whole graph that this thread has made since `born_after`. Or else None.
+    """Half the cost of `walk`, for a whole graph that this thread has made since `born_after`. Or else None.
 
     A wide graph gets about `most_marked` marks, evenly spread. It does not fit in the processor's caches, so each
     node is done with at its visit, and the result has no `nodes`.
