@@ -45,7 +45,9 @@ from gradleak.diagnose.changes import Accounts
 from gradleak.diagnose.lead import Lead
 from gradleak.diagnose.no_holder import no_holder_finding
 from gradleak.diagnose.occasion import Occasion, Outcome
-from gradleak.diagnose.orphans import Orphans
+from gradleak.diagnose.orphans import Orphans, Pile
+from gradleak.diagnose.referrers import Climb
+from gradleak.diagnose.tally import Tally
 from gradleak.diagnose.unheld import Unheld
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
@@ -207,6 +209,23 @@ def test_a_heap_that_was_last_read_while_graphs_were_being_kept_is_no_finding(la
         rising = {"host_heap": Growth(10_000, 2e6, since=2, span=80, until=min(step, last_read))}
         occasion = Occasion(Progress(step=step), rising, frozenset(), has_cycles=False)
         found = list(unheld.suspects(None, occasion, leads, Accounts(), Outcome()))
+    assert len(found) == findings
+
+
+@pytest.mark.parametrize(("last_count", "findings"), [(150, 0), (200, 1)])
+def test_orphans_that_waver_once_a_window_of_graphs_is_full_are_no_finding(last_count, findings):
+    streak = Streak(Interval(40, 50), 10, 20)
+    pile = Pile("graph", streak=streak, per_tensor=Tally(tensors=1, cpu_bytes=HIDDEN_BYTES))
+    pile.holders = Climb()
+    orphans = SimpleNamespace(growing=lambda: [pile])
+    unheld = Unheld(20, Trends(), SimpleNamespace(orphans=orphans), SimpleNamespace(device="cpu"))
+    window = Lead("window", Streak(Interval(0, 160), 1, 20), 0, 0, lambda: None, is_underweighed=True)
+    for start, step, count in ((50, 160, 145), (160, 230, 145), (230, 240, last_count)):
+        streak.observe(Interval(start, step), count - pile.tally.tensors)
+        pile.tally.tensors, orphans.scanned_at = count, step
+        rising = {"tensors": Growth(1, 10, since=step - 10, span=10, until=step)}
+        occasion = Occasion(Progress(step=step), rising, frozenset(), has_cycles=False)
+        found = list(unheld.suspects(None, occasion, [window] * (step == 160), Accounts(), Outcome()))
     assert len(found) == findings
 
 

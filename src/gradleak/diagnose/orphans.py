@@ -54,7 +54,7 @@ class Orphans:
         self.scans = 0
         self._patience = patience
         self._piles: dict[str, Pile] | None = None
-        self._scanned_at = self._validations = 0
+        self.scanned_at = self._validations = 0
         self._at_first: frozenset[int] = frozenset()
 
     def growing(self) -> list[Pile]:
@@ -67,7 +67,7 @@ class Orphans:
         piles = _sorted(orphans, census, self._at_first)
         if self._piles is None:
             self._at_first = frozenset(map(id, orphans[-_MOST_SORTED:]))
-        interval = Interval(self._scanned_at, step, validations - self._validations)
+        interval = Interval(self.scanned_at, step, validations - self._validations)
         for sort, pile in piles.items() if self._piles is not None else ():
             before = (self._piles or {}).get(sort) or Pile(sort)
             gain = pile.tally.tensors - before.tally.tensors
@@ -85,7 +85,7 @@ class Orphans:
                 pile.per_tensor = Tally()
                 pile.per_tensor.add(pile.tally, 1 / gain)
                 pile.per_tensor.add(before.tally, -1 / gain)
-        self._piles, self._scanned_at, self._validations = piles, step, validations
+        self._piles, self.scanned_at, self._validations = piles, step, validations
 
 
 def _sorted(orphans: list[Tensor], census: Census, old: frozenset[int]) -> dict[str, Pile]:

@@ -12,11 +12,13 @@ from gradleak.diagnose.changes import Accounts
 from gradleak.diagnose.lead import Lead
 from gradleak.diagnose.no_holder import no_holder_finding
 from gradleak.diagnose.occasion import Occasion, Outcome
+from gradleak.diagnose.orphans import Pile
 from gradleak.diagnose.unreached import Unreached
 from gradleak.measure.memory import Memory
 from gradleak.report.finding import Finding
 
 _SLOWEST_SHARE = 0.3
+_PAST_WAVERING = 1.25
 
 
 def key_of(finding: Finding) -> str:
@@ -29,6 +31,8 @@ class Unheld:
         self._fastest: dict[str, Growth] = {}
         self._findings: dict[str, Finding] = {}
         self._graphs_grew_at = 0
+        self._levels: dict[str, tuple[int, float]] = {}
+        """For each sort of orphan, the step and the count of the first scan since a holder of graphs last grew."""
 
     def describe(self, measure: str, growth: Growth, census: Census | None, occasion: Occasion) -> Finding:
         piles = self._unreached.orphans.growing() if census else ()
@@ -76,17 +80,22 @@ class Unheld:
         """Orphans that pile up are evidence enough where no measure shows them."""
         for pile in self._unreached.orphans.growing():
             assert pile.streak is not None
+            if self._levels.get(pile.sort, (0, 0))[0] <= self._graphs_grew_at:
+                self._levels[pile.sort] = self._unreached.orphans.scanned_at, pile.tally.tensors
             rate, measure = pile.per_step(), "gpu_allocated" if pile.gpu else "host_heap"
             growth = Growth(rate.gpu_bytes or rate.bytes, rate.bytes * pile.streak.span, pile.streak.since, 0)
             is_large = occasion.is_exhaustive or growth.total >= MEASURES[measure].least_total
             is_current = pile.streak.last_rise == occasion.progress.step and not occasion.progress.ended
             if not is_large or not pile.streak.has_lasted(self._patience) or verdicts.explains(leads, measure, growth):
                 continue
-            # What a window's graphs have saved looks like orphans, and their number wavers once it is full.
-            count = occasion.rising.get("tensors")
-            has_risen_since = count is not None and count.until - count.span >= self._graphs_grew_at + self._patience
-            is_its_own = has_risen_since or self._graphs_grew_at < pile.streak.first_seen
+            is_its_own = self._graphs_grew_at < pile.streak.first_seen or self._has_outgrown_graphs(pile, occasion)
             if pile.sort in earlier or (is_current and is_its_own):
                 self._findings[pile.sort] = earlier.get(pile.sort) or self.describe(measure, growth, census, occasion)
                 yield self._findings[pile.sort]
                 return
+
+    def _has_outgrown_graphs(self, pile: Pile, occasion: Occasion) -> bool:
+        """What a window's graphs have saved looks like orphans, and their number wavers once it is full."""
+        count = occasion.rising.get("tensors")
+        has_risen_since = count is not None and count.until - count.span >= self._graphs_grew_at + self._patience
+        return has_risen_since and pile.tally.tensors > _PAST_WAVERING * self._levels[pile.sort][1]
