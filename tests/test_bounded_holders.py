@@ -639,19 +639,27 @@ class OnlyReadByAFunction(Job):
 
 
 class ReadIntoItsNamesake(Job):
+    def __init__(self):
+        super().__init__()
+        self.tail = []
+
     def after(self, loss, hidden):
-        self.kept.append(loss)
-        kept = self.kept[-5:]
-        self.log("recent", sum(kept))
+        self.tail.append(loss)
+        tail = self.tail[-5:]
+        self.log("recent", sum(tail))
 
 
 class StackedIntoItsNamesake(Job):
+    def __init__(self):
+        super().__init__()
+        self.stacked = []
+
     def after(self, loss, hidden):
-        self.kept.append(loss)
+        self.stacked.append(loss)
 
     def on_train_epoch_end(self):
-        kept = torch.stack(self.kept)
-        self.log("epoch_loss", kept.sum())
+        stacked = torch.stack(self.stacked)
+        self.log("epoch_loss", stacked.sum())
 
 
 def coroutine_mean():

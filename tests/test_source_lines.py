@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 from mechanisms import LossList
-from support import Job, line_of, only, watch
+from support import Job, line_of, only, run_python, watch
 
 
 def test_the_line_with_the_key_that_grows():
@@ -82,6 +82,25 @@ def test_the_line_that_fills_a_class_attribute_through_self():
 
     finding = only(watch(Writes(), 60))
     assert (finding.culprit, line_of(finding)) == ("Logbook.pages", "self.pages.append(loss)")
+
+
+def test_a_class_of_the_same_name_in_another_file_is_another_class(tmp_path):
+    (tmp_path / "old.py").write_text(
+        "class Net:\n    def note(self, loss):\n        self.kept += [loss]\n        self.kept.pop(0)\n"
+    )
+    (tmp_path / "new.py").write_text("""
+import old
+from support import Job, line_of, only, watch
+
+class Net(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss)
+
+finding = only(watch(Net(), 60))
+print(finding.confirmed, line_of(finding))
+""")
+    result = run_python("new.py")
+    assert result.stdout.strip() == "True self.kept.append(loss)", result.stderr
 
 
 def follow(follower, leader):

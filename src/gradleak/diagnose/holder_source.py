@@ -99,12 +99,14 @@ def sites_about(place: Place, census: Census) -> list[Site]:
     if place.parent and type(place.parent.obj) is types.FunctionType and not place.path.endswith(f".{place.name}"):
         return source.sites_sharing(place.parent.obj, str(place.name))
     bases = objects.lineage(type(place.parent.obj)) if place.parent else _classes_sharing(place, census)
-    files = [file for base in bases if census.is_owned(base) for file in source.files_of(base)]
-    owners = {objects.name_of(base) for base in bases}
+    homes = [(objects.name_of(base), file) for base in bases if census.is_owned(base) for file in source.files_of(base)]
+    files = [file for _, file in homes]
     found = census.code.sites(str(place.name), files)
     is_known = bool(files) or place.parent is None
-    # `self.name` in some other class is some other thing.
-    return [site for site in found if not (is_known and site.owner not in owners and f"self.{place.name}" in site.text)]
+    # `self.name` in some other class is some other thing, even if that class has the same name.
+    return [
+        one for one in found if not is_known or (one.owner, one.file) in homes or f"self.{place.name}" not in one.text
+    ]
 
 
 def _classes_sharing(root: Place, census: Census) -> list[type]:
