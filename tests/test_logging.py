@@ -1,9 +1,12 @@
+import time
+
 import pytest
 import torch
 from mechanisms import CarriedState, LossList
 from support import Cyclic, Job, events, reachable, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
 
+from gradleak.measure.host import Heap
 from gradleak.measure.sampler import Sampler
 
 FOLDER = "lightning_logs/version_0"
@@ -107,8 +110,25 @@ def test_a_batch_that_differs_shows_in_the_history_however_steady_the_run_was():
     assert {step: count for step, count in created.items() if count != 7} == {287: 8}
 
 
-def test_most_batches_of_a_steady_run_need_no_whole_sample(monkeypatch):
+def read_a_fragmented_heap(_):
+    until = time.thread_time() + 0.005
+    while time.thread_time() < until:
+        pass
+    return 2**28
+
+
+@pytest.mark.parametrize("read_heap", [Heap.read, read_a_fragmented_heap])
+def test_most_batches_of_a_steady_run_need_no_whole_sample(monkeypatch, read_heap):
+    monkeypatch.setattr(Heap, "read", read_heap)
     whole, finish_batch = [], Sampler.finish_batch
     monkeypatch.setattr(Sampler, "finish_batch", lambda *args, **more: whole.append(1) or finish_batch(*args, **more))
     assert watch(Job(), 1000, patience=100).steps == 1000
     assert len(whole) < 600
+
+
+def test_a_heap_that_climbs_is_read_on_time_though_all_else_repeats(monkeypatch):
+    job, read_at = Job(), []
+    monkeypatch.setattr(Heap, "read", lambda _: read_at.append(job.batches_seen) or 2**28 + 1000 * job.batches_seen)
+    watch(job, 400, patience=100)
+    assert read_at[-1] > 390
+    assert max(after - before for before, after in zip(read_at, read_at[1:])) <= 10

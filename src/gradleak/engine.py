@@ -87,7 +87,8 @@ class Engine:
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
         self._steady: dict[str, float] | None = None
-        self._steady_until = self._sampled_at = 0
+        self._steady_until: float = 0
+        self._sampled_at = 0
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         """Call it when a batch has finished. Returns its sample."""
@@ -163,7 +164,8 @@ class Engine:
     def _expect_repeats(self, step: int, sample: dict[str, float]) -> None:
         steady, self._sampled_at = self.sampler.steady_part(sample), step
         if steady and self._outcome == Outcome() and not (self._cycles.findings or self.is_exhaustive):
-            self._steady, self._steady_until = steady, self._schedule.next_look(step)
+            self._steady = steady
+            self._steady_until = min(self._schedule.next_look(step), step + self.sampler.memory.longest_gap())
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         progress, sampler, graph = self.progress, self.sampler, self.sampler.graph

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from gradleak.faults import Faults
@@ -85,10 +87,10 @@ class Memory:
             run("reading NVML", self._device_wide.read, step_seconds)
         return sample
 
-    @property
-    def is_climbing(self) -> bool:
-        """By the sensors that are not read on every step."""
-        return self._heap_climbs or self._python_climbs
+    def longest_gap(self) -> float:
+        """The steps that may pass until the next sample, so that no paced sensor that climbs is read late."""
+        heap = self._heap.steps_until_due if self._heap_climbs else math.inf
+        return min(heap, self._python.steps_until_due) if self._python_climbs else heap
 
     def is_unchanged(self) -> bool:
         """Reads the sensors of every step, and compares them with the last sample."""

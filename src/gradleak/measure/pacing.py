@@ -37,6 +37,10 @@ class Paced(Generic[_T]):
     def is_affordable(self) -> bool:
         return self._last_cost < _AFFORDABLE_SECONDS
 
+    @property
+    def steps_until_due(self) -> int:
+        return self._wait
+
     def hurry(self, steps: int = 0) -> None:
         self._wait = min(self._wait, steps)
 

@@ -81,7 +81,7 @@ class Sampler:
         """What the next batch will probably repeat. None unless this one or a recent one was a repeat."""
         earlier, self._signs = self._signs, list(map(sample.get, _SIGNS_OF_CHANGE))
         is_steady = self._batches - self._repeated_at <= _SHORT_UPSET or earlier == self._signs
-        if not is_steady or self.wants_loss or self.memory.is_climbing or self._faults.has_any:
+        if not is_steady or self.wants_loss or self._faults.has_any:
             return None
         return {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP}
 
