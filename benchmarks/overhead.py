@@ -35,7 +35,13 @@ class GcScan(L.Callback):
         trainer.logger.log_metrics({"tensors": count}, trainer.global_step)
 
 
-CALLBACKS = {"none": None, "LeakMonitor": LeakMonitor, "DeviceStatsMonitor": DeviceStatsMonitor, "gc scan": GcScan}
+CALLBACKS = {
+    "none": None,
+    "none again": None,  # Two processes that do the same differ too. This shows by how much.
+    "LeakMonitor": LeakMonitor,
+    "DeviceStatsMonitor": DeviceStatsMonitor,
+    "gc scan": GcScan,
+}
 
 
 def time_hooks(callback):
