@@ -37,7 +37,9 @@ class Turns:
 def run_in_turns(arguments, names):
     """Starts `python -m *arguments NAME` for each name. Each takes its turns, and then prints one line of JSON."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = {name: subprocess.Popen([sys.executable, "-m", *arguments, name], **pipes) for name in names}
+    # Shuffled, so that any gain from starting first goes to each alike.
+    shuffled = random.sample(list(names), len(names))
+    processes = {name: subprocess.Popen([sys.executable, "-m", *arguments, name], **pipes) for name in shuffled}
     answers = {name: process.stdout.readline() for name, process in processes.items()}
     while waiting := [name for name in names if answers[name] == "waiting\n"]:
         # Whoever goes first is shuffled, so that none always follows the same other.
@@ -48,4 +50,4 @@ def run_in_turns(arguments, names):
                 processes[name].wait()
     if failed := [name for name, process in processes.items() if process.wait()]:
         sys.exit(f"{' '.join(arguments)} failed with {', '.join(failed)}")
-    return {name: json.loads(answer) for name, answer in answers.items()}
+    return {name: json.loads(answers[name]) for name in names}
