@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks.jobs import JOBS
-from benchmarks.turns import TURNS, Turns, keep_to_one_core, run_in_turns
+from benchmarks.turns import TURNS, Turns, keep_to_one_core, run_in_turns, shift_heap
 from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
@@ -64,6 +64,7 @@ def time_hooks(callback):
 
 
 def fit(job_name, callback_name):
+    shift_heap()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
@@ -103,11 +104,15 @@ def fit_in_turns(job_name, names):
 
 
 def spread(shares):
+    """The mean, its standard error and the range."""
     percents = sorted(100 * share for share in shares)
     if not percents:
         return ""
-    middle = f"{statistics.median(percents):.2f}%"
-    return f"{middle} ({percents[0]:.2f} to {percents[-1]:.2f})" if len(percents) > 1 else middle
+    mean = f"{statistics.mean(percents):.2f}%"
+    if len(percents) == 1:
+        return mean
+    error = statistics.stdev(percents) / len(percents) ** 0.5
+    return f"{mean} ± {error:.2f} ({percents[0]:.2f} to {percents[-1]:.2f})"
 
 
 def compare(job_name, rounds, names):

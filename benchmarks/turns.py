@@ -9,12 +9,19 @@ import time
 
 import torch
 
-TURNS = 200
+TURNS = 600
+_padding = []
 
 
 def keep_to_one_core():
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+def shift_heap():
+    """Where a job's memory lands changes its speed, and would otherwise be the same in every round."""
+    chance = random.SystemRandom()
+    _padding.extend(bytearray(chance.randrange(2 ** chance.randrange(4, 17))) for _ in range(500))
 
 
 class Turns:
