@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 class Job(L.LightningModule):
     steps = 600
+    steps_per_turn = 1
     log_every_n_steps = 50
     leaks = False
 
@@ -44,6 +45,7 @@ class Transformer(Job):
 
 class Linear(Job):
     steps = 5000
+    steps_per_turn = 8
 
     def __init__(self):
         super().__init__()

@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks.jobs import JOBS
-from benchmarks.turns import TURNS, Turns, keep_to_one_core, run_in_turns, shift_heap
+from benchmarks.turns import Turns, keep_to_one_core, run_in_turns, shift_heap
 from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
@@ -53,7 +53,9 @@ def time_hooks(callback):
             start = time.perf_counter()
             hook(*args, **kwargs)
             spent = time.perf_counter() - start
-            clock[:] = clock[0] + spent, max(clock[1], spent)
+            clock[0] += spent
+            if spent > clock[1]:
+                clock[1] = spent
 
         return call
 
@@ -76,7 +78,7 @@ def fit(job_name, callback_name):
     turns = Turns()
 
     def change_turn(*_):
-        if job.global_step % max(1, steps // TURNS) == 0:
+        if job.global_step % job.steps_per_turn == 0:
             turns.end()
             turns.take()
 
@@ -154,7 +156,7 @@ def main():
     print("|---" * 8 + "|")
     for name in options.jobs or JOBS:
         if JOBS[name].leaks:
-            compare(name, 1, ["LeakMonitor"])  # 10,000 steps are too long to repeat.
+            compare(name, 1, ["none", "LeakMonitor"])  # 10,000 steps are too long to repeat.
         else:
             compare(name, options.rounds, ["none", *options.callbacks])
 

@@ -9,7 +9,6 @@ import time
 
 import torch
 
-TURNS = 600
 _padding = []
 
 

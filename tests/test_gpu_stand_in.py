@@ -71,6 +71,17 @@ def test_each_allocator_reports_what_it_offers(monkeypatch, device, figures):
         assert series("lightning_logs/version_0", f"gpu_{name}_mib") == {3: figure}
 
 
+def test_one_odd_batch_of_a_steady_run_shows_in_the_history(monkeypatch):
+    card = Card().install(monkeypatch)
+
+    class Blip(Job):
+        def after(self, loss, hidden):
+            card.allocated = (201 if self.batches_seen == 262 else 200) * MIB
+
+    history = watch(Blip(), 300, patience=100).history
+    assert [step for step, level in zip(history["step"], history["gpu_allocated_mib"]) if level != 200] == [263]
+
+
 def test_a_device_that_has_not_started_is_left_alone(monkeypatch):
     card = Card().install(monkeypatch)
     card.is_started = False

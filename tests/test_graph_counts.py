@@ -70,6 +70,52 @@ def test_any_graph_is_counted_exactly(program, outputs, is_carried):
         state = values[-1] if is_carried else weights[0]
 
 
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(OPERATIONS[:3]), picks, picks), min_size=1, max_size=25), picks)
+def test_the_few_marks_of_a_clean_run_show_that_any_part_of_a_graph_survives(program, kept_index):
+    weights, counter = [torch.ones(3, requires_grad=True) for _ in range(3)], GraphCounter()
+
+    def batch():
+        values = list(weights)
+        for operation, first, second in program:
+            values.append(operation(values[-1 - first % len(values)], values[-1 - second % len(values)]))
+        counter.see_loss(torch.stack(values).sum())
+        return values[3 + kept_index % len(program)]
+
+    for _ in range(10):
+        batch()
+        assert counter.finish_batch()["stale_nodes"] == 0
+    assert not counter.wants_loss
+    kept = batch()
+    counter.finish_batch()
+    assert counter.wants_loss
+    assert 0 < counter.finish_batch()["stale_nodes"] < reachable(kept)
+
+
+def test_every_node_is_marked_once_one_has_survived():
+    weight, counter, kept, stale = torch.ones((), requires_grad=True), GraphCounter(), [], []
+    for step in range(6):
+        loss = (weight * 2).sin().cos()
+        counter.see_loss(loss)
+        if step >= 2:
+            kept.append(loss)
+        del loss
+        stale.append(counter.finish_batch()["stale_nodes"])
+    assert stale == [0, 0, 0, 1, 4, 7]
+
+
+def test_a_chain_that_starts_late_beside_another_loss_is_counted_exactly():
+    weight, counter = torch.ones((), requires_grad=True), GraphCounter()
+    total = wide(weight, 3_000)
+    counter.finish_batch()
+    for _ in range(3):
+        counter.see_loss(loss := (weight * 2).sin().cos())
+        counter.see_loss(total := total + weight)
+        expected = reachable(loss, total)
+        del loss
+        assert counter.finish_batch()["graph_nodes"] == expected
+
+
 def test_nodes_of_two_threads_may_share_their_numbers():
     weight = torch.ones((), requires_grad=True)
 

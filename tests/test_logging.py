@@ -6,6 +6,7 @@ from mechanisms import CarriedState, LossList
 from support import Cyclic, Job, events, reachable, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
 
+from gradleak.measure.graph import GraphCounter
 from gradleak.measure.host import Heap
 from gradleak.measure.sampler import Sampler
 
@@ -108,6 +109,48 @@ def test_a_batch_that_differs_shows_in_the_history_however_steady_the_run_was():
     rss, created = (dict(zip(history["step"], history[tag])) for tag in ("host_rss_mib", "nodes_created"))
     assert [step for step in range(201, 301) if rss[step] > rss[200] + 60] == [263]
     assert {step: count for step, count in created.items() if count != 7} == {287: 8}
+
+
+def test_a_function_that_lives_for_one_batch_of_a_steady_run_shows_in_the_history():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    class Blip(Job):
+        def through(self, hidden):
+            doubled = Double.apply(hidden)
+            self.node = doubled.grad_fn if self.batches_seen == 262 else None
+            return doubled
+
+    history = watch(Blip(), 300, patience=100).history
+    assert [step for step, live in zip(history["step"], history["live_functions/Double"]) if live] == [263]
+
+
+def test_a_graph_is_seen_to_continue_one_of_the_steady_batches_before_it(monkeypatch):
+    class Carried(Job):
+        state = 0.0
+
+        def through(self, hidden):
+            hidden = hidden + self.state
+            self.state = hidden if self.batches_seen == 298 else hidden.detach()
+            return hidden
+
+        def backward(self, loss):
+            loss.backward(retain_graph=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), lr=1e-3)
+
+    counters, see_loss = [], GraphCounter.see_loss
+    monkeypatch.setattr(GraphCounter, "see_loss", lambda one, loss: counters.append(one) or see_loss(one, loss))
+    logged(Carried(), 300, every=50, patience=100)
+    assert [series(FOLDER, "graph_nodes")[position] for position in (249, 299)] == [11, 14]
+    assert not counters[-1]._last_was_whole
 
 
 def read_a_fragmented_heap(_):

@@ -86,25 +86,28 @@ class Engine:
         self._batches_since_review = self._reviewed_at = self._skipped = self._hooks_at_review = 0
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
-        self._steady: dict[str, float] | None = None
-        self._steady_until: float = 0
-        self._sampled_at = 0
+
+    def repeats(self, position: int) -> bool:
+        """Finish a batch that is not logged, if it gives the same figures as the last. Or else call `step`."""
+        lull = self.sampler.lull
+        try:
+            if lull is None or not lull.goes_on():
+                return False
+            self.progress.step += 1
+            self.history.add({**lull.sample, "position": position})
+        except Exception:
+            return False  # `step` meets the fault again, and reports it.
+        return True
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
-        """Call it when a batch has finished. Returns its sample."""
+        """Finish a batch with a whole sample, and return that."""
+        self._end_lull()
         step = self.progress.step = self.progress.step + 1
         self._batches_since_review += 1
-        steady, sampler = self._steady, self.sampler
-        # A step leaves the processor's caches cold, so most of a sample's cost is the code that it passes through.
-        if steady and step < self._steady_until and not is_logged and sampler.repeats(steady):
-            sample = {**steady, "position": position}
-            self.history.add(sample)
-            self._timeline.add(step, sampler.graph.boundary)  # type: ignore[union-attr]
-            return sample
-        self._end_repeats(step - 1)
         sample = self._take_sample(step, batch, position, is_logged)
         self._judge_sample(step, sample)
-        self._expect_repeats(step, sample)
+        may_repeat = self._outcome.is_empty and not (self._cycles.findings or self.is_exhaustive)
+        self.sampler.start_lull(sample, self._schedule.next_look(step) - step - 1 if may_repeat else 0)
         return sample
 
     def epoch_ended(self, step: int) -> None:
@@ -113,7 +116,7 @@ class Engine:
             self._schedule.hurry(step + 1)
 
     def validation_started(self) -> None:
-        self._end_repeats(self.progress.step)
+        self._end_lull()
         count = self.progress.validations + 1
         # A census on each side shows what validation alone adds. The first few get one, then every doubling.
         is_wanted = self._outcome.wants_attention or self._outcome.watches_validation
@@ -156,16 +159,13 @@ class Engine:
     def close(self) -> None:
         self.sampler.memory.close()
 
-    def _end_repeats(self, last_step: int) -> None:
-        steady, self._steady = self._steady, None
-        if steady and last_step > self._sampled_at:
-            self._trends.hold(steady, last_step - self._sampled_at)
-
-    def _expect_repeats(self, step: int, sample: dict[str, float]) -> None:
-        steady, self._sampled_at = self.sampler.steady_part(sample), step
-        if steady and self._outcome == Outcome() and not (self._cycles.findings or self.is_exhaustive):
-            self._steady = steady
-            self._steady_until = min(self._schedule.next_look(step), step + self.sampler.memory.longest_gap())
+    def _end_lull(self) -> None:
+        if lull := self.sampler.end_lull():
+            self._batches_since_review += lull.batches
+            self._trends.hold(lull.sample, lull.batches)
+            began = self.progress.step - lull.batches
+            for batches in range(1, lull.batches + 1):
+                self._timeline.add(began + batches, lull.boundary_after(batches))
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
@@ -219,7 +219,7 @@ class Engine:
 
     def _can_skip_census(self) -> bool:
         """The first census is the baseline. Later ones are for growth, which workers could have unseen."""
-        is_quiet = self._outcome == Outcome() and not self.is_exhaustive and not self.docket.has_suspects()
+        is_quiet = self._outcome.is_empty and not self.is_exhaustive and not self.docket.has_suspects()
         if not (self._reviewed_at and is_quiet) or self._skipped >= _MOST_SKIPPED or has_workers():
             return False
         # A hook weighs too little to show in any measure.
@@ -249,7 +249,7 @@ class Engine:
         is_post_mortem: bool = False,
     ) -> None:
         progress, graph = self.progress, self.sampler.graph
-        self._end_repeats(progress.step)
+        self._end_lull()
         self._refresh(progress)
         occasion = Occasion(
             progress,
@@ -270,7 +270,7 @@ class Engine:
         if outcome is None:
             outcome = self._investigator.without_census(occasion)
         self._outcome = outcome
-        if outcome == Outcome():
+        if outcome.is_empty:
             self.sampler.memory.recount_python()
         self.docket.update("reviews", self._in_phase(outcome.findings), progress.step)
         self._schedule.census_taken(progress.step, outcome.wants_attention or self.is_exhaustive)

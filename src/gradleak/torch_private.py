@@ -101,9 +101,13 @@ def is_wrapper(kind: type) -> bool:
     return lookup(kind, "__torch_dispatch__") is not Tensor.__torch_dispatch__
 
 
+def sequence_counter() -> Callable[[], int]:
+    """Gives the number that this thread's next node will get."""
+    return torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
 def next_sequence_number() -> int:
-    """The number that this thread's next node will get."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return sequence_counter()()
 
 
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
@@ -230,9 +234,8 @@ def setup_context_leaks_its_result() -> bool:
     return alive() is not None
 
 
-def context_class_list_version() -> int:
-    """Changes when a Function is defined or dies, as each class refers to its base."""
-    return sys.getrefcount(BackwardCFunction)
+context_class_list_version: Callable[[], int] = functools.partial(sys.getrefcount, BackwardCFunction)
+"""Changes when a Function is defined or dies, as each class refers to its base."""
 
 
 def context_references(context_classes: Iterable[weakref.ref[type]]) -> list[int]:

@@ -139,18 +139,21 @@ class Watcher:
         )
 
     def _step(self, engine: Engine, loss: Tensor | None) -> None:
-        progress, memory = engine.progress, engine.sampler.memory
-        if memory.device == "cpu":
-            memory.use(started_device() if loss is None else loss.device)
+        progress, sampler = engine.progress, engine.sampler
+        if sampler.memory.device == "cpu":
+            device = started_device() if loss is None else loss.device
+            if device.type != "cpu":
+                sampler.use(device)
         position = progress.step
         progress.updates, progress.steps_left = position + 1, self._total_steps - position - 1
         is_logged = self._writer is not None and (position + 1) % (self._options.log_every_n_steps or _LOG_EVERY) == 0
         if loss is not None:
-            engine.sampler.see_loss(loss, is_logged)
-        sample = engine.step(None, position, is_logged)
+            sampler.see_loss(loss, is_logged)
         if is_logged:
-            self._feed.add(progress.step, sample)
+            self._feed.add(position + 1, engine.step(None, position, is_logged))
             self._publisher.chart(self._feed.take().values())
+        elif not engine.repeats(position):
+            engine.step(None, position, is_logged)
 
     def _publish(self, engine: Engine, is_last: bool) -> None:
         self._gather(engine)

@@ -74,13 +74,14 @@ class Run:
     def batch_ended(self, batch: object, batch_idx: int) -> None:
         self._position, self._batch_idx = self._next_position(), batch_idx
         self._batches += 1
-        if self._engine is not None:
-            self._faults.run(_STEP, self._step, self._engine, batch)
+        engine, is_plain = self._engine, self._batches <= self._may_log_from and self._epoch_end is None
+        if engine is not None and not (is_plain and engine.repeats(self._position)):
+            self._faults.run(_STEP, self._step, engine, batch)
         # Ranks may have different numbers of batches to evaluate, so only training can keep them in step.
         if self._ranks.count > 1:
             if self.phase == "training" and self._batches % BATCHES_PER_EXCHANGE == 0:
                 self._exchange_news()
-        elif self._feed.waiting or (self._engine and self._engine.docket.has_news):
+        elif self._feed.waiting or (engine and engine.docket.has_news):
             self._exchange_news()
 
     def epoch_ended(self) -> None:
@@ -165,9 +166,10 @@ class Run:
             # The position moves by one a batch at most, so the batches until then need not ask.
             every = self._log_every or _NEVER
             self._may_log_from = self._batches - 1 + (-(self._position + 1) % every or (every if is_logged else 1))
-        sample = engine.step(batch, self._position, is_logged)
         if is_logged:
-            self._feed.add(self._batches, sample)
+            self._feed.add(self._batches, engine.step(batch, self._position, is_logged))
+        elif not engine.repeats(self._position):
+            engine.step(batch, self._position, is_logged)
 
     def _exchange_news(self, in_validation: bool = False) -> None:
         has_news = self._engine is not None and self._engine.docket.has_news

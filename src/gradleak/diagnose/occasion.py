@@ -41,5 +41,12 @@ class Outcome:
     longest_pause: int = 0
     """How long a suspect must rest to be withdrawn."""
 
+    @property
+    def is_empty(self) -> bool:
+        return self == _EMPTY
+
     def look_at(self, step: float) -> None:
         self.next_look = min(self.next_look, step)
+
+
+_EMPTY = Outcome()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import gc
 import weakref
+from functools import partial
 from typing import Callable
 
 from gradleak import torch_private
+from gradleak.measure.lull import Reading
 from gradleak.measure.tensors import of_types
 from gradleak.torch_private import Node
 
 # Torch defines some 200 Functions of its own. Reading them all costs 80 microseconds after a training step.
-_READS_PER_SWEEP = 128
+STEPS_PER_SWEEP = 128
 _EARLY_SWEEPS = 3
 
 
@@ -21,17 +23,17 @@ class LiveFunctions:
     def __init__(self) -> None:
         torch_private.check_function_counts()
         self._idle = torch_private.idle_context_references()
-        self._reads = self._class_list = 0
+        self._steps = self._swept_at = self._class_list = 0
         # Each class that is read on every step, and its references that are not this run's instances.
         self._watched: dict[weakref.ref[type], int] = {}
         self._counts: list[int] | None = None
         self._live: dict[str, int] = {}
         self._sweep(is_start=True)
 
-    def read(self) -> dict[str, int]:
-        """Counts by Function name, for those that have any."""
-        self._reads += 1
-        is_due = self._reads <= _EARLY_SWEEPS or self._reads % _READS_PER_SWEEP == 0
+    def read(self, steps: int = 1) -> dict[str, int]:
+        """Counts by Function name, for those that have any, `steps` after the last call."""
+        self._steps += steps
+        is_due = self._steps <= _EARLY_SWEEPS or self._steps - self._swept_at >= STEPS_PER_SWEEP
         if is_due or self._class_list != torch_private.context_class_list_version():
             self._sweep(is_start=False)
         counts = torch_private.context_references(self._watched)
@@ -47,6 +49,10 @@ class LiveFunctions:
                 self._watched[ref] = count  # An earlier run's leak has been collected.
         return live
 
+    def last_readings(self) -> list[Reading]:
+        counts = [(partial(torch_private.context_references, self._watched), self._counts)] if self._watched else []
+        return [(torch_private.context_class_list_version, self._class_list), *counts]
+
     def _sweep(self, is_start: bool) -> None:
         """Watch every class that is not torch's own, and those of torch's that have instances."""
         has_new_classes = self._class_list != torch_private.context_class_list_version()
@@ -56,7 +62,7 @@ class LiveFunctions:
             for ref, references in zip(refs, torch_private.context_references(refs))
             if references > self._idle or ref in self._watched or (has_new_classes and not _is_torchs_own(ref))
         }
-        self._counts = None
+        self._counts, self._swept_at = None, self._steps
         self._class_list = torch_private.context_class_list_version()
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.measure.functions import name_of
+from gradleak.measure.lull import Reading
 from gradleak.measure.walk import COUNTING_CAP, Mark, Walk, grad_fn_of, walk, walk_if_new
 
 EARLY_BATCHES = 5
@@ -56,6 +58,8 @@ class GraphCounter:
         self.boundary = self._created_from = self._walked_to = torch_private.next_sequence_number()
         # One token in every marked node: its reference count is the number still alive.
         self._token = object()
+        self._references = partial(sys.getrefcount, self._token)
+        self._unmarked = self._references()
         self._most_alive = 0
         self.wants_loss = True
         """Early in the run, and while more marks stay alive than ever before."""
@@ -66,7 +70,7 @@ class GraphCounter:
         self._behind = self._last_leaves = 0
 
     def marks_alive(self) -> int:
-        return sys.getrefcount(self._token) - 2
+        return self._references() - self._unmarked
 
     def see_loss(self, loss: Tensor) -> None:
         earlier = self._behind + _alive(self._last_marks)
@@ -89,7 +93,9 @@ class GraphCounter:
     def _walk(self, loss: Tensor, earlier: int) -> Walk:
         """`earlier` nodes of a chain are known already."""
         may_mark = self.marks_alive() < _MOST_MARKS
-        if self._last_was_whole and (found := walk_if_new(loss, self.boundary, _MOST_MARKS * may_mark)):
+        # Marks are a third of a walk's cost, so they are few until one has outlived its batch.
+        is_clean = self._batches > 0 and not self._most_alive
+        if self._last_was_whole and (found := walk_if_new(loss, self.boundary, _MOST_MARKS * may_mark, is_clean)):
             return found
         found = walk(
             grad_fn_of(loss),
@@ -108,13 +114,12 @@ class GraphCounter:
         """Leave the nodes made since the last batch, by validation for one, out of the next count."""
         self._created_from = torch_private.next_sequence_number()
 
-    def repeats(self, created: float, alive: float) -> bool:
-        """Finish a batch that was not walked, if it has these counts."""
-        boundary = torch_private.next_sequence_number()
-        if boundary - self._created_from != created or self.marks_alive() != alive:
-            return False
+    def reading_for(self, alive: float) -> Reading:
+        return self._references, self._unmarked + int(alive)
+
+    def skip_to(self, boundary: int) -> None:
+        """Batches that were not walked have finished."""
         self.boundary = self._created_from = boundary
-        return True
 
     def finish_batch(self) -> dict[str, float]:
         self._batches += 1
@@ -123,6 +128,7 @@ class GraphCounter:
         sample: dict[str, float] = {"nodes_created": self.boundary - self._created_from, "stale_nodes": alive}
         self._created_from = self.boundary
         self.wants_loss = self._batches < EARLY_BATCHES or self._most_alive < alive < _MOST_MARKS
+        was_clean = not self._most_alive
         if alive > self._most_alive:
             self._most_alive = alive
         count, self._count = self._count, None
@@ -133,7 +139,7 @@ class GraphCounter:
             # The batch's own graph may still be in the outputs that its hooks are given.
             sample["stale_nodes"] = max(0, alive - _alive(count.marks))
             self._behind, self._last_marks = nodes - count.marked, count.marks
-            if self._last_was_whole:
+            if self._last_was_whole or (was_clean and count.is_sampled):
                 # A sample of marks cannot count what is left of a graph, so a chain on top of it is walked in full.
                 self._behind, self._last_marks = 0, [] if count.is_sampled else count.marks
             self._walked_to = self.boundary

@@ -6,11 +6,15 @@ import ctypes
 import mmap
 import os
 import sys
+from functools import partial
 
 import psutil
 
+from gradleak.measure.lull import Reading
+
 # pymalloc counts blocks, not bytes. They run from 16 to 512 bytes, and most are small.
 BYTES_PER_BLOCK = 56
+_STATM_BYTES = 128
 
 
 class Resident:
@@ -28,12 +32,17 @@ class Resident:
     def read(self) -> tuple[int, int, int]:
         if self._statm is None:
             rss = self._process.memory_info().rss
-            return rss, rss, rss
-        if (text := os.pread(self._statm, 128, 0)) != self._text:
+            self._figures = rss, rss, rss
+        elif (text := os.pread(self._statm, _STATM_BYTES, 0)) != self._text:
             _, pages, shared, _, _, data, _ = text.split()
             rss = int(pages) * mmap.PAGESIZE
             self._text, self._figures = text, (rss, rss - int(shared) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE)
         return self._figures
+
+    def last_reading(self) -> Reading:
+        if self._statm is None:
+            return self.read, self._figures
+        return partial(os.pread, self._statm, _STATM_BYTES, 0), self._text
 
     def close(self) -> None:
         if self._statm is not None:

@@ -10,6 +10,7 @@ from gradleak.faults import Faults
 from gradleak.measure import host
 from gradleak.measure.capacity import free_host_bytes
 from gradleak.measure.gpu import allocator_for
+from gradleak.measure.lull import Reading
 from gradleak.measure.nvml import Nvml
 from gradleak.measure.pacing import Paced
 
@@ -56,7 +57,6 @@ class Memory:
         self._samples = 0
         self._peak_due = _START_UP_SAMPLES
         self._heap_climbs = self._python_climbs = False
-        self._resident_figures: tuple[int, int, int] | None = None
         self._gpu_figures: dict[str, int] | None = None
         self._last_python = self._highest_heap = 0, 0
         self._sample: dict[str, float] = {}
@@ -92,11 +92,10 @@ class Memory:
         heap = self._heap.steps_until_due if self._heap_climbs else math.inf
         return min(heap, self._python.steps_until_due) if self._python_climbs else heap
 
-    def is_unchanged(self) -> bool:
-        """Reads the sensors of every step, and compares them with the last sample."""
-        if self._resident.read() != self._resident_figures:
-            return False
-        return self._allocator is None or self._allocator.read() == self._gpu_figures
+    def last_readings(self) -> list[Reading]:
+        """Of the sensors that are read on every step."""
+        gpu = [] if self._allocator is None else [(self._allocator.read, self._gpu_figures)]
+        return [*gpu, self._resident.last_reading()]
 
     def recount_python(self) -> None:
         """Have the next sample count Python's objects, as the monitor has just made some."""
@@ -138,7 +137,7 @@ class Memory:
         return max(least, self._samples // _READINGS_PER_TREND)
 
     def _read_resident(self) -> None:
-        rss, self._sample["anonymous"], self._sample["mapped"] = self._resident_figures = self._resident.read()
+        rss, self._sample["anonymous"], self._sample["mapped"] = self._resident.read()
         self._sample["host_rss"] = rss
         if is_due := self._samples >= self._peak_due:
             self._peak_due = self._samples + _SAMPLES_PER_PEAK

@@ -12,9 +12,10 @@ from torch import Tensor
 from gradleak import torch_private
 from gradleak.faults import Faults
 from gradleak.measure.collector import collector_paused
-from gradleak.measure.functions import LiveFunctions
+from gradleak.measure.functions import STEPS_PER_SWEEP, LiveFunctions
 from gradleak.measure.graph import BLOCKS_PER_MARK, EARLY_BATCHES, GraphCounter
 from gradleak.measure.host import BYTES_PER_BLOCK
+from gradleak.measure.lull import Lull
 from gradleak.measure.memory import Memory
 from gradleak.measure.tensors import tensor_count
 
@@ -38,14 +39,20 @@ class Sampler:
         self.wants_loss = True
         """Whether this batch's losses should be walked even if it is not logged."""
         self.step_seconds = 0.0
+        self.lull: Lull | None = None
         self._batches = self._sampled_at = self._walked_at = 0
         self._batch_size_due = self._cheap_wait
         self._signs: list[float | None] = []
         self._repeated_at = -_SHORT_UPSET
         self._last_end: float | None = None
 
+    def use(self, device: torch.device) -> None:
+        self.memory.use(device)
+        self._cut_lull()
+
     def see_loss(self, loss: Tensor, is_logged: bool) -> None:
         if self.graph is not None and (is_logged or self.wants_loss):
+            self._cut_lull()
             self._walked_at = self._batches
             with collector_paused(), torch_private.no_overrides():
                 self._faults.run("walking the loss's graph", self.graph.see_loss, loss)
@@ -70,43 +77,47 @@ class Sampler:
             if "python" in sample:
                 sample["python"] -= self.graph.marks_alive() * BLOCKS_PER_MARK * BYTES_PER_BLOCK
         if self._functions is not None:
-            self.live_functions = self._faults.run("counting live Functions", self._functions.read) or {}
+            self.live_functions = self._faults.run("counting live Functions", self._functions.read, steps) or {}
         if self._batches >= self._batch_size_due:
             self._batch_size_due = self._batches + self._cheap_wait
             with torch_private.no_overrides():
                 sample["batch_bytes"] = _batch_bytes(batch)
         return sample
 
-    def steady_part(self, sample: dict[str, float]) -> dict[str, float] | None:
-        """What the next batch will probably repeat. None unless this one or a recent one was a repeat."""
+    def start_lull(self, sample: dict[str, float], longest: float) -> None:
+        """Let so many batches repeat `sample`, if it or a recent one was a repeat."""
         earlier, self._signs = self._signs, list(map(sample.get, _SIGNS_OF_CHANGE))
         is_steady = self._batches - self._repeated_at <= _SHORT_UPSET or earlier == self._signs
-        if not is_steady or self.wants_loss or self._faults.has_any:
-            return None
-        return {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP}
+        graph, functions = self.graph, self._functions
+        if not (is_steady and longest > 0 and graph and functions) or self.wants_loss or self._faults.has_any:
+            return
+        readings = [(tensor_count, sample["tensors"]), graph.reading_for(sample["stale_nodes"])]
+        self.lull = Lull(
+            {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP},
+            [*readings, *functions.last_readings(), *self.memory.last_readings()],
+            torch_private.sequence_counter(),
+            graph.boundary,
+            min(longest, self.memory.longest_gap() - 1, STEPS_PER_SWEEP),
+        )
 
-    def repeats(self, steady: dict[str, float]) -> bool:
-        """Finish a batch by only reading the sensors of every step, if each gives the figure that is in `steady`."""
-        try:
-            is_repeat = (
-                self._walked_at != self._batches
-                and tensor_count() == steady["tensors"]
-                and self.memory.is_unchanged()
-                and self._functions is not None
-                and self._functions.read() == self.live_functions
-                and self.graph is not None
-                and self.graph.repeats(steady["nodes_created"], steady["stale_nodes"])
-            )
-        except Exception:
-            return False  # `finish_batch` meets the fault again, and reports it.
-        self._batches += is_repeat
-        return is_repeat
+    def end_lull(self) -> Lull | None:
+        """Call it before the next whole sample. Returns the lull, if any batch was part of it."""
+        self._cut_lull()
+        lull, self.lull = self.lull, None
+        return lull if lull and lull.batches else None
 
     def resume(self) -> None:
         """Call it after validation, which is no part of the next batch."""
         self._last_end = None
         if self.graph is not None:
             self.graph.skip_created()
+
+    def _cut_lull(self) -> None:
+        """Count its batches, and let no more join it."""
+        if (lull := self.lull) is not None and self.graph is not None:
+            lull.cut()
+            self._batches = self._sampled_at + lull.batches
+            self.graph.skip_to(lull.boundary_after(lull.batches))
 
 
 def _batch_bytes(batch: Any, depth: int = 3) -> int:

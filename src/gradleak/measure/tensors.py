@@ -5,9 +5,13 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from torch import Tensor
+
+tensor_count: Callable[[], int] = partial(sys.getrefcount, Tensor)
+"""Moves with the number of plain tensors that have a Python object, as each refers to its class."""
 
 
 def all_tensors(generation: int | None = None) -> list[Tensor]:
@@ -19,11 +23,6 @@ def tensor_type_ids() -> set[int]:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     return set(map(id, kinds))
-
-
-def tensor_count() -> int:
-    """Moves with the number of plain tensors that have a Python object, as each refers to its class."""
-    return sys.getrefcount(Tensor)
 
 
 def of_types(objects: list[object], type_ids: set[int]) -> list[Any]:

@@ -169,11 +169,15 @@ def walk(
     return result
 
 
-def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
+def walk_if_new(loss: Tensor, born_after: int, most_marked: int, ends_suffice: bool = False) -> Walk | None:
     """Half the cost of `walk`, for a whole graph that this thread has made since `born_after`. Or else None.
 
     A wide graph gets about `most_marked` marks, evenly spread. It does not fit in the processor's caches, so each
     node is done with at its visit, and the result has no `nodes`.
+
+    Args:
+        ends_suffice: Mark the nodes that have only leaves below them. Every other node keeps one of those alive,
+            so they show whether any part of the graph survives, though not how much.
     """
     limit = COUNTING_CAP - _ledger.spent()
     if limit <= 0 or (head := loss.grad_fn) is None:
@@ -186,7 +190,8 @@ def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
     slots: list[Node] = [None] * count
     slots[0], depths, leaves, result = head, [1] * count, dict[Node, None](), Walk()
     numbers, kinds, fresh = result.numbers, result.kinds, result.fresh
-    stride, mark_due = (math.ceil(count / most_marked), 0) if most_marked else (count, count)
+    marks_ends = ends_suffice and count <= most_marked
+    stride, mark_due = (math.ceil(count / most_marked), 0) if most_marked and not marks_ends else (count, count)
     # An unmarked node counts against the cap again when a second loss leads to it, so a deep one is always marked.
     shallow = limit // 4 if most_marked else limit
     for age, node in enumerate(slots):
@@ -197,9 +202,7 @@ def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
         slots[age] = None
         numbers.append(newest - age)
         kinds.add(type(node))
-        if age >= mark_due or depth > shallow:
-            mark_due = age + stride
-            fresh.append(node.metadata)
+        is_wanted_end = marks_ends
         for child, _ in node.next_functions:
             if type(child) is leaf_type:
                 leaves[child] = None
@@ -208,9 +211,12 @@ def walk_if_new(loss: Tensor, born_after: int, most_marked: int) -> Walk | None:
                 # Other threads number their own nodes, and a view's node can be rebuilt after that of its user.
                 if not age < older < count or (slots[older] or child) is not child:
                     return None
-                slots[older] = child
+                slots[older], is_wanted_end = child, False
                 if depths[older] <= depth:
                     depths[older] = depth + 1
+        if is_wanted_end or age >= mark_due or depth > shallow:
+            mark_due = age + stride
+            fresh.append(node.metadata)
     result.leaves, result.is_sampled = [(newest, leaf) for leaf in leaves], len(fresh) < len(numbers)
     if fresh:
         mark = result.mark = _ledger.mark_for_whole(max(depths))

@@ -1,0 +1,51 @@
+"""A stretch of batches in which every sensor gives what it gave at the last whole sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Callable
+
+Reading = tuple[Callable[[], object], object]
+"""A sensor, and what it gave."""
+
+
+class Lull:
+    """A training step leaves the processor's caches cold, so each Python function that a batch passes through costs
+    microseconds. The sensors are therefore read in one loop, and most of them are C functions.
+
+    Args:
+        next_number: Gives the sequence number of the next node, which was `boundary` at the sample.
+        longest: The batches until the next whole sample is due.
+    """
+
+    def __init__(
+        self,
+        sample: dict[str, float],
+        readings: Sequence[Reading],
+        next_number: Callable[[], int],
+        boundary: int,
+        longest: float,
+    ) -> None:
+        self.sample = sample
+        self.batches = 0
+        self._readings, self._next_number = readings, next_number
+        self._start, self._created, self._longest = boundary, int(sample["nodes_created"]), longest
+
+    def goes_on(self) -> bool:
+        """Finish a batch if it is a repeat. Once one is not, none is."""
+        batches = self.batches + 1
+        if batches <= self._longest and self._next_number() == self._start + batches * self._created:
+            for read, figure in self._readings:
+                if read() != figure:
+                    break
+            else:
+                self.batches = batches
+                return True
+        self.cut()
+        return False
+
+    def cut(self) -> None:
+        self._longest = 0
+
+    def boundary_after(self, batches: int) -> int:
+        return self._start + batches * self._created
