@@ -7,6 +7,7 @@ import torch
 from support import Job, only, series, watch
 
 from gradleak import torch_private
+from gradleak.engine import Engine
 from gradleak.measure import gpu, memory, nvml
 
 MIB = 1024**2
@@ -104,6 +105,22 @@ def test_the_default_budget_halts_before_the_card_is_full(monkeypatch):
     report = watch(Card().install(monkeypatch).job(allocates=4000 * MIB // 30), patience=100, on_leak="stop")
     assert report.halted
     assert 24 <= report.steps <= 27
+
+
+@pytest.mark.parametrize("budget", ["3000MB", "3330MB", None])
+def test_skipping_whole_samples_changes_neither_the_history_nor_the_step_of_a_halt(monkeypatch, budget):
+    def run():
+        report = watch(Card().install(monkeypatch).job(allocates=11 * MIB), 400, **options)
+        return report.halted, report.steps, report.history["gpu_allocated_mib"]
+
+    options = {"patience": 100, "max_growth": budget, "on_leak": "stop"}
+    whole, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda *args: whole.append(1) or step(*args))
+    halted, steps, _ = result = run()
+    assert halted
+    assert len(whole) < 0.8 * steps
+    monkeypatch.setattr(Engine, "repeats", lambda *_: False)
+    assert run() == result
 
 
 def test_reserved_memory_alone_points_to_fragmentation_and_never_halts(monkeypatch):

@@ -88,13 +88,15 @@ class Engine:
         self._validation: _Validation | None = None
 
     def repeats(self, position: int) -> bool:
-        """Finish a batch that is not logged, if it gives the same figures as the last. Or else call `step`."""
+        """Finish a batch that is not logged, if it needs no whole sample. Or else call `step`."""
         lull = self.sampler.lull
         try:
             if lull is None or not lull.goes_on():
                 return False
             self.progress.step += 1
-            self.history.add({**lull.sample, "position": position})
+            self.history.add(sample := {**lull.sample, "position": position})
+            if lull.follow is not None:
+                self._trends.add(self.progress.step, sample)
         except Exception:
             return False  # `step` meets the fault again, and reports it.
         return True
@@ -106,14 +108,15 @@ class Engine:
         self._batches_since_review += 1
         sample = self._take_sample(step, batch, position, is_logged)
         self._judge_sample(step, sample)
-        may_repeat = self._outcome.is_empty and not (self._cycles.findings or self.is_exhaustive)
-        self.sampler.start_lull(sample, self._schedule.next_look(step) - step - 1 if may_repeat else 0)
+        longest = 0 if self._cycles.findings or self.is_exhaustive else self._schedule.next_look(step) - step - 1
+        self.sampler.start_lull(sample, longest, self._outcome.is_empty, self._calm_levels)
         return sample
 
     def epoch_ended(self, step: int) -> None:
         self.progress.last_epoch_end = step
         if self._outcome.awaits_epoch_end:
             self._schedule.hurry(step + 1)
+            self._end_lull()
 
     def validation_started(self) -> None:
         self._end_lull()
@@ -159,10 +162,15 @@ class Engine:
     def close(self) -> None:
         self.sampler.memory.close()
 
+    def _calm_levels(self) -> dict[str, float] | None:
+        levels = self.sampler.memory.levels()
+        return None if self._budget.climbers(levels) else levels
+
     def _end_lull(self) -> None:
         if lull := self.sampler.end_lull():
             self._batches_since_review += lull.batches
-            self._trends.hold(lull.sample, lull.batches)
+            if lull.follow is None:
+                self._trends.hold(lull.sample, lull.batches)
             began = self.progress.step - lull.batches
             for batches in range(1, lull.batches + 1):
                 self._timeline.add(began + batches, lull.boundary_after(batches))

@@ -54,16 +54,23 @@ class Budget:
     def pressure(self, sample: Mapping[str, float], trends: Trends) -> Pressure | None:
         """The measure that is nearest to its limit. Costs a few comparisons unless one has climbed further."""
         worst = None
+        for name in self.climbers(sample):
+            found = self._look(name, sample[name], trends)
+            if found and (worst is None or _urgency(found) > _urgency(worst)):
+                worst = found
+        return worst
+
+    def climbers(self, sample: Mapping[str, float]) -> list[str]:
+        """The measures that have climbed far enough for `pressure` to look at them again."""
+        names = []
         for name, looked_at in self._looked_at.items():
             if (level := sample.get(name)) is None:
                 continue
             if level < looked_at:
                 self._looked_at[name] = level
             elif level - looked_at >= self._stride[name]:
-                found = self._look(name, level, trends)
-                if found and (worst is None or _urgency(found) > _urgency(worst)):
-                    worst = found
-        return worst
+                names.append(name)
+        return names
 
     def limit(self, grown: float, rate: float, headroom: float | None) -> float:
         if self._max_growth is not None:

@@ -1,12 +1,14 @@
-"""A stretch of batches in which every sensor gives what it gave at the last whole sample."""
+"""A stretch of batches that need no whole sample, as the sensors give what they gave at the last one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Callable
+from typing import Callable, Optional
 
 Reading = tuple[Callable[[], object], object]
 """A sensor, and what it gave."""
+Follow = Callable[[], Optional[dict[str, float]]]
+"""Gives the figures that may change within a lull, or None if they call for a whole sample."""
 
 
 class Lull:
@@ -25,8 +27,9 @@ class Lull:
         next_number: Callable[[], int],
         boundary: int,
         longest: float,
+        follow: Follow | None,
     ) -> None:
-        self.sample = sample
+        self.sample, self.follow = sample, follow
         self.batches = 0
         self._readings, self._next_number = readings, next_number
         self._start, self._created, self._longest = boundary, int(sample["nodes_created"]), longest
@@ -34,13 +37,10 @@ class Lull:
     def goes_on(self) -> bool:
         """Finish a batch if it is a repeat. Once one is not, none is."""
         batches = self.batches + 1
-        if batches <= self._longest and self._next_number() == self._start + batches * self._created:
-            for read, figure in self._readings:
-                if read() != figure:
-                    break
-            else:
-                self.batches = batches
-                return True
+        is_next = batches <= self._longest and self._next_number() == self._start + batches * self._created
+        if is_next and self._sensors_agree():
+            self.batches = batches
+            return True
         self.cut()
         return False
 
@@ -49,3 +49,13 @@ class Lull:
 
     def boundary_after(self, batches: int) -> int:
         return self._start + batches * self._created
+
+    def _sensors_agree(self) -> bool:
+        for read, figure in self._readings:
+            if read() != figure:
+                return False
+        if self.follow is not None:
+            if (figures := self.follow()) is None:
+                return False
+            self.sample.update(figures)
+        return True

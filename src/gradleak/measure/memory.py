@@ -87,10 +87,18 @@ class Memory:
             run("reading NVML", self._device_wide.read, step_seconds)
         return sample
 
-    def longest_gap(self) -> float:
-        """The steps that may pass until the next sample, so that no paced sensor that climbs is read late."""
-        heap = self._heap.steps_until_due if self._heap_climbs else math.inf
-        return min(heap, self._python.steps_until_due) if self._python_climbs else heap
+    def levels(self) -> dict[str, float]:
+        """Only the sensors of every step. A fault is left to the caller."""
+        self._sample = {}
+        self._read_resident()
+        if self._allocator is not None:
+            self._read_allocator()
+        return self._sample
+
+    def longest_gap(self, is_steady: bool) -> float:
+        """The steps that may pass until the next sample. Only in a steady run may a flat sensor be read late."""
+        heap = self._heap.steps_until_due if self._heap_climbs or not is_steady else math.inf
+        return min(heap, self._python.steps_until_due) if self._python_climbs or not is_steady else heap
 
     def last_readings(self) -> list[Reading]:
         """Of the sensors that are read on every step."""

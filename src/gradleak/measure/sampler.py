@@ -15,7 +15,7 @@ from gradleak.measure.collector import collector_paused
 from gradleak.measure.functions import STEPS_PER_SWEEP, LiveFunctions
 from gradleak.measure.graph import BLOCKS_PER_MARK, EARLY_BATCHES, GraphCounter
 from gradleak.measure.host import BYTES_PER_BLOCK
-from gradleak.measure.lull import Lull
+from gradleak.measure.lull import Follow, Lull
 from gradleak.measure.memory import Memory
 from gradleak.measure.tensors import tensor_count
 
@@ -24,7 +24,8 @@ _STEP_TIME_MEMORY = 50
 # Logging moves the figures for a few batches.
 _SHORT_UPSET = 4
 _NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "graph_nodes", "batch_bytes")
-_SIGNS_OF_CHANGE = ("host_rss", "gpu_allocated", "tensors", "nodes_created", "stale_nodes")
+_LEVELS = ("host_rss", "gpu_allocated")
+_COUNTS = ("tensors", "nodes_created", "stale_nodes")
 
 
 class Sampler:
@@ -42,7 +43,8 @@ class Sampler:
         self.lull: Lull | None = None
         self._batches = self._sampled_at = self._walked_at = 0
         self._batch_size_due = self._cheap_wait
-        self._signs: list[float | None] = []
+        self._levels: list[float | None] = []
+        self._counts: list[float | None] = []
         self._repeated_at = -_SHORT_UPSET
         self._last_end: float | None = None
 
@@ -63,8 +65,6 @@ class Sampler:
         if self._last_end is not None:
             weight = min(1.0, steps / min(self._batches, _STEP_TIME_MEMORY))
             self.step_seconds += ((now - self._last_end) / steps - self.step_seconds) * weight
-        if steps > 1:
-            self._repeated_at = self._batches
         self._last_end = now
         self._batches = self._sampled_at = self._batches + 1
         is_wanted = is_logged or self._batches <= 2 * EARLY_BATCHES
@@ -84,27 +84,39 @@ class Sampler:
                 sample["batch_bytes"] = _batch_bytes(batch)
         return sample
 
-    def start_lull(self, sample: dict[str, float], longest: float) -> None:
-        """Let so many batches repeat `sample`, if it or a recent one was a repeat."""
-        earlier, self._signs = self._signs, list(map(sample.get, _SIGNS_OF_CHANGE))
-        is_steady = self._batches - self._repeated_at <= _SHORT_UPSET or earlier == self._signs
+    def start_lull(self, sample: dict[str, float], longest: float, is_quiet: bool, follow: Follow) -> None:
+        """Let so many batches repeat `sample`, if they are likely to. Unless all is steady, `follow` gives memory."""
+        counts, self._counts = self._counts, list(map(sample.get, _COUNTS))
+        levels, self._levels = self._levels, list(map(sample.get, _LEVELS))
+        was_steady = is_quiet and self._batches - self._repeated_at <= _SHORT_UPSET
         graph, functions = self.graph, self._functions
-        if not (is_steady and longest > 0 and graph and functions) or self.wants_loss or self._faults.has_any:
+        if not (was_steady or counts == self._counts) or self.wants_loss or self._faults.has_any:
+            return
+        is_steady = was_steady or (is_quiet and levels == self._levels)
+        longest = min(longest, self.memory.longest_gap(is_steady) - 1, STEPS_PER_SWEEP)
+        if not is_steady:
+            longest = min(longest, self._batch_size_due - self._batches - 1)
+        if longest <= 0 or graph is None or functions is None:
             return
         readings = [(tensor_count, sample["tensors"]), graph.reading_for(sample["stale_nodes"])]
         self.lull = Lull(
             {name: value for name, value in sample.items() if name not in _NOT_ON_EVERY_STEP},
-            [*readings, *functions.last_readings(), *self.memory.last_readings()],
+            [*readings, *functions.last_readings(), *(self.memory.last_readings() if is_steady else ())],
             torch_private.sequence_counter(),
             graph.boundary,
-            min(longest, self.memory.longest_gap() - 1, STEPS_PER_SWEEP),
+            longest,
+            None if is_steady else follow,
         )
 
     def end_lull(self) -> Lull | None:
         """Call it before the next whole sample. Returns the lull, if any batch was part of it."""
         self._cut_lull()
         lull, self.lull = self.lull, None
-        return lull if lull and lull.batches else None
+        if lull is None or not lull.batches:
+            return None
+        if lull.follow is None:
+            self._repeated_at = self._batches
+        return lull
 
     def resume(self) -> None:
         """Call it after validation, which is no part of the next batch."""
