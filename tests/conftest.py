@@ -2,10 +2,12 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 
 import pytest
 import torch
 import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
+from support import ROOT, Cyclic, watch
 
 torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -17,8 +19,13 @@ def pytest_configure(config):
     config.option.forked |= sys.platform == "linux" and not torch.cuda.is_available() and not config.option.usepdb
 
 
-def pytest_collection_finish():
-    gc.collect()
+def pytest_collection_finish(session):
+    """Do once what each test's process would do again: the lazy imports of a first fit, and searching the libraries."""
+    if session.config.option.forked:
+        with tempfile.TemporaryDirectory() as folder:
+            watch(Cyclic(fixed=True), 5, {"default_root_dir": folder, "logger": True, "enable_checkpointing": True})
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +34,11 @@ def _isolated(monkeypatch, tmp_path, request):
     monkeypatch.setenv("GRADLEAK_STRICT", "1")
     monkeypatch.delenv("GRADLEAK", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests")))
     monkeypatch.chdir(tmp_path)
+    # The monitor takes every loaded test file for the user's code, and would read what the others do to their holders.
+    for name in [name for name in sys.modules if name.startswith("test_") and name != request.module.__name__]:
+        monkeypatch.delitem(sys.modules, name)
     thresholds = gc.get_threshold()
     if request.module.__name__ not in ("test_mechanisms", "test_healthy_runs"):
         # A collection in the first steps would put a cycle's confirmation off by a step or two.

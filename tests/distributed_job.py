@@ -80,7 +80,7 @@ def main(strategy, mode, ranks, variant=""):
         strategy = L.pytorch.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     if variant == "broken" and os.environ.get("LOCAL_RANK") == "1":
         del os.environ["GRADLEAK_STRICT"]
-        sys.modules["gradleak.engine"].Engine.step = None
+        sys.modules["gradleak.engine.step"].Engine.step = None
     monitor = LeakMonitor(on_leak=mode, patience=20)
     trainer = trainer_for(
         monitor,

@@ -1,8 +1,16 @@
 """The one module that all regression jobs are built on, and helpers to train it and read what it logged."""
 
+import itertools
 import linecache
+import logging
+import os
+import runpy
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -10,11 +18,13 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from gradleak import LeakMonitor, torch_private
+from gradleak import LeakMonitor, session, torch_private
+from gradleak.clock import Clock
 
 ROOT = Path(__file__).parent.parent
 HIDDEN_BYTES = 32 * 512 * 4
@@ -23,6 +33,23 @@ QUIET = {"enable_model_summary": False, "enable_progress_bar": False, "accelerat
 needs_saved_tensors = pytest.mark.skipif(
     not torch_private.shows_saved_tensors(), reason="this torch cannot show saved tensors without unpacking them"
 )
+
+
+class SteadyClock(Clock):
+    """Between two looks at it, a millisecond passes, and a tenth of that is spent."""
+
+    def __init__(self):
+        self._ticks, self._spent = itertools.count(), itertools.count()
+
+    def now(self):
+        return next(self._ticks) / 1000
+
+    def cpu(self):
+        return next(self._spent) / 10_000
+
+
+# The monitor paces itself by its clock, and no verdict in a test may depend on the machine's speed.
+session.Clock = SteadyClock
 
 
 def batches(count):
@@ -158,3 +185,68 @@ def series(folder, tag):
 def run_python(*arguments, seconds=240):
     """Lightning traps SIGTERM, so a hang is ended with the SIGKILL that `timeout` sends."""
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=seconds)
+
+
+def run_script(text, name="script.py", seconds=240):
+    Path(name).write_text(text)
+    return run_forked(name, seconds=seconds)
+
+
+def run_forked(*arguments, seconds=240):
+    """Like `run_python` for a file, in a fork that has done the slow imports. It is a process of its own."""
+    return _start(arguments, {}, seconds)()
+
+
+def run_ranks(*arguments, seconds=240):
+    """Two such processes, started as torchrun starts them. Their output is joined."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0}
+    shared.update(WORLD_SIZE=2, LOCAL_WORLD_SIZE=2)
+    waits = [_start(arguments, {**shared, "RANK": rank, "LOCAL_RANK": rank}, seconds) for rank in range(2)]
+    first, second = (wait() for wait in waits)
+    outputs = first.stdout + second.stdout, first.stderr + second.stderr
+    return subprocess.CompletedProcess(arguments, first.returncode or second.returncode, *outputs)
+
+
+def _start(arguments, variables, seconds):
+    """Returns a function that waits for the process."""
+    arguments, variables = list(map(str, arguments)), {name: str(value) for name, value in variables.items()}
+    out, err = tempfile.TemporaryFile("w+"), tempfile.TemporaryFile("w+")  # noqa: SIM115
+    can_fork = sys.platform == "linux" and not torch.cuda.is_initialized()
+    if not can_fork:
+        process = subprocess.Popen([sys.executable, *arguments], stdout=out, stderr=err, env=os.environ | variables)
+    elif (pid := os.fork()) == 0:
+        os.environ.update(variables)
+        _run_as_main(arguments, out, err, seconds)
+
+    def wait():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if can_fork else process.wait(seconds)
+        with out, err:
+            return subprocess.CompletedProcess(arguments, status, *(file.seek(0) or file.read() for file in (out, err)))
+
+    return wait
+
+
+def _run_as_main(arguments, out, err, seconds):
+    status = 1
+    try:
+        signal.alarm(seconds)
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+        sys.stdout, sys.stderr, sys.argv = out, err, arguments
+        sys.path.insert(0, os.path.dirname(os.path.abspath(arguments[0])))
+        rank_zero_only.rank = int(os.environ.get("RANK", 0))
+        logging.root.handlers.clear()
+        warnings.showwarning = lambda *warning: err.write(warnings.formatwarning(*warning[:4]))
+        runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
+        status = 0
+    except SystemExit as stop:
+        status = stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        out.flush()
+        err.flush()
+        os._exit(status)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import pytest
 import torch
-from support import Job, only, run_python, watch
+from support import Job, only, run_forked, watch
 from torch.utils.data import DataLoader, IterableDataset
 
 LIMIT = 90
@@ -726,7 +726,7 @@ class Freezes(Job):
 
 print([finding.confirmed for finding in watch(Freezes(), 250, on_leak="stop").findings])
 """)
-    result = run_python("frozen.py")
+    result = run_forked("frozen.py")
     assert result.stdout.strip() == outcome, result.stderr
 
 

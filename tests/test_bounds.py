@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import run_python
+from support import run_script
 
 from gradleak import inspect_graph
 
@@ -58,13 +58,14 @@ def test_a_deep_chain_can_be_watched_and_then_freed(name):
     script = f"""
 import torch
 from torch.utils.tensorboard import SummaryWriter
-from gradleak import Watcher, inspect_graph
+from gradleak import Watcher
+from gradleak import inspect_graph
 weight = torch.ones((), requires_grad=True)
 {CHAINS[name]}
 del total
 print("freed", inspect_graph(weight * 2).nodes)
 """
-    result = run_python("-c", script)
+    result = run_script(script)
     assert (result.returncode, result.stdout.strip()) == (0, "freed 2"), result.stderr
 
 
@@ -78,8 +79,9 @@ def test_a_wide_graph_is_counted_whole():
 def test_memory_and_report_stay_bounded_over_100000_steps(keep):
     script = f"""
 import json, os, torch
-from gradleak import Watcher
+from gradleak import Watcher, clock, session
 from gradleak.measure import host
+session.Clock = clock.Clock  # Or the heap, which this fragments, would be read every few steps.
 weight, kept = torch.ones((), requires_grad=True), []
 
 def run(step):
@@ -95,9 +97,34 @@ with Watcher(dirpath="out") as watcher:
     watched = run(watcher.step)
 print(json.dumps([watched - plain, os.path.getsize("out/report.json"), watcher.report.history["step"]]))
 """
-    result = run_python("-c", script)
+    result = run_script(script)
     assert result.returncode == 0, result.stderr
     own_bytes, file_bytes, steps = json.loads(result.stdout)
     assert own_bytes < 10 * 2**20
     assert file_bytes < 100_000
     assert (steps[0], steps[-1], steps == sorted(set(steps))) == (1, 100_000, True)
+
+
+@pytest.mark.parametrize("kib", [256, 1024])
+def test_a_deep_graph_on_a_thread_with_a_small_stack(kib):
+    script = f"""
+import threading, torch
+from gradleak import Watcher
+
+def train():
+    weight = torch.ones((), requires_grad=True)
+    with Watcher() as watcher:
+        for _ in range(6):
+            loss = weight
+            for _ in range(9000):
+                loss = loss * 1.0
+            watcher.step(loss)
+    print("finished", len(watcher.report.findings))
+
+threading.stack_size({kib} * 1024)
+thread = threading.Thread(target=train)
+thread.start()
+thread.join()
+"""
+    result = run_script(script)
+    assert (result.returncode, result.stdout.strip()) == (0, "finished 0"), result.stderr

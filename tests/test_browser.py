@@ -12,7 +12,6 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import run_python
 
 from gradleak.cli import main
 
@@ -24,7 +23,7 @@ pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="need
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    assert run_python("-m", "gradleak", "demo", "--dir", folder).returncode == 0
+    assert main(["demo", "--dir", str(folder)]) == 0
     return folder
 
 

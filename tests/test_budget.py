@@ -1,13 +1,16 @@
 import ctypes
 import sys
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
-from support import HIDDEN_BYTES, Hoarder, Job, Validated, batches, only, run_python, watch
+from support import HIDDEN_BYTES, Hoarder, Job, Validated, batches, only, run_script, watch
 from test_healthy_runs import ClearedAtEpochEnd, OneLargeStair
 
-from gradleak.measure import capacity, memory
+from gradleak import session
+from gradleak.measure import capacity
+from gradleak.measure.sensors import Sensors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 MIB = 1024**2
@@ -23,7 +26,8 @@ def room_for(monkeypatch):
     """A machine on which the job's `kept` tensors use up the memory after so many steps."""
 
     def limit(job, steps):
-        monkeypatch.setattr(memory, "free_host_bytes", lambda: (steps - len(job.kept)) * 4 * MIB)
+        free = partial(Sensors, free_host_bytes=lambda: (steps - len(job.kept)) * 4 * MIB)
+        monkeypatch.setattr(session, "Sensors", free)
         return job
 
     return limit
@@ -154,7 +158,7 @@ try:
 except RuntimeError as error:
     print("raised", "allocate" in str(error))
 """
-    result = run_python("-c", script)
+    result = run_script(script)
     assert result.returncode == 0, result.stderr
     assert 20 <= int(result.stdout.split()[2]) < 30
     assert "raised True" in result.stdout

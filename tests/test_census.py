@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from mechanisms import CarriedState
-from support import Hoarder, only, watch
+from support import Hoarder, Job, only, watch
 from torch.overrides import TorchFunctionMode
 
-from gradleak.diagnose import tally
-from gradleak.diagnose.census import Census, Roots
-from gradleak.diagnose.user_code import UserCode
+from gradleak.heap import objects, sizes
+from gradleak.heap.census import Census, Roots
+from gradleak.heap.user_code import UserCode
 
 CALLS = []
 
@@ -21,7 +21,7 @@ def census_of(**roots):
 
 
 def tensor_bytes(census, root):
-    return sum(place.tally.cpu_bytes for path, place in census.places.items() if path.startswith(root))
+    return sum(place.size.cpu_bytes for path, place in census.places.items() if path.startswith(root))
 
 
 def booby_trapped(base, *names):
@@ -100,8 +100,8 @@ def test_copes_with_unusual_tensors():
 def test_a_long_container_is_estimated_from_a_sample():
     shared = torch.ones(1000)
     census = census_of(rows=[(torch.ones(10), shared[:1]) for _ in range(20_000)])
-    assert census.places["rows"].tally.cpu_bytes == pytest.approx(20_000 * 40 + 4000, rel=0.001)
-    assert census.scales.visited < 5_000
+    assert census.places["rows"].size.cpu_bytes == pytest.approx(20_000 * 40 + 4000, rel=0.001)
+    assert census.sizer.visited < 5_000
 
 
 def test_a_leak_is_named_beside_millions_of_objects():
@@ -111,7 +111,7 @@ def test_a_leak_is_named_beside_millions_of_objects():
 
 
 def test_says_when_it_has_hit_its_bound(monkeypatch):
-    monkeypatch.setattr(tally, "MOST_OBJECTS", 10)
+    monkeypatch.setattr(sizes, "MOST_OBJECTS", 10)
     finding = only(watch(Hoarder(), 100))
     assert "The census stopped at its bound" in str(finding)
     assert not finding.confirmed
@@ -134,3 +134,32 @@ def test_library_code_that_a_users_class_borrows_is_not_read_as_the_users():
     job.shape = collections.namedtuple("Shape", "rows columns")(32, 16)
     assert collections.__file__ not in census_of(job=job).files
     assert only(watch(job, 150, patience=40)).confirmed
+
+
+@pytest.mark.parametrize("length", [3, 20, 300])
+def test_a_container_that_another_thread_empties_at_the_worst_moment(monkeypatch, length):
+    rows, measure = [[number] for number in range(length)], objects.length
+
+    def length_and_then_clear(obj, shape):
+        count = measure(obj, shape)
+        rows.clear()
+        return count
+
+    monkeypatch.setattr(objects, "length", length_and_then_clear)
+    assert tensor_bytes(census_of(rows=rows, other=torch.ones(10)), "other") == 40
+
+
+@pytest.mark.parametrize(("lists", "records"), [(20, 300), (32, 32), (500, 40)])
+def test_a_data_set_on_the_module_does_not_hide_the_leak_beside_it(lists, records):
+    class Deep(Job):
+        def prepare(self):
+            rows = [[{"ids": list(range(1000 + i, 1032 + i))} for i in range(records)] for _ in range(lists)]
+            self.tasks = {f"task{index}": task for index, task in enumerate(rows)}
+            self.head.inner = torch.nn.Module()
+            self.head.inner.meter = torch.nn.Module()
+            self.head.inner.meter.losses = []
+
+        def after(self, loss, hidden):
+            self.head.inner.meter.losses.append(loss)
+
+    assert only(watch(Deep(), 30)).culprit == "pl_module.head.inner.meter.losses"

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, events, run_python, series
+from support import ROOT, events, run_forked, run_script, series
 
 from gradleak import Report
 from gradleak.cli import main
@@ -59,7 +59,7 @@ def test_the_overlay_adds_the_monitor_in_a_users_own_cli():
         + "    - class_path: lightning.pytorch.callbacks.LearningRateMonitor\n"
     )
     Path("own.yaml").write_text(own)
-    result = run_python("train.py", "fit", "--config", "own.yaml", "--config", ROOT / "configs" / "monitor.yaml")
+    result = run_forked("train.py", "fit", "--config", "own.yaml", "--config", ROOT / "configs" / "monitor.yaml")
     assert "['LearningRateMonitor', 'LeakMonitor']" in result.stdout, result.stderr
     assert Report.load(REPORT).halted
 
@@ -139,7 +139,7 @@ def test_an_error_during_training_keeps_its_traceback():
 
 
 def test_the_demo_catches_the_leak_and_clears_the_corrected_run():
-    result = run_python("-m", "gradleak", "demo")
+    result = run_script("import runpy, sys; sys.argv[1:] = ['demo']; runpy.run_module('gradleak', run_name='__main__')")
     assert result.returncode == 0, result.stderr
     leaky, corrected = result.stdout.split("2. Training")
     assert "output -> grad_fn -> ctx.std -> output" in leaky

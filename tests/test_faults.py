@@ -1,15 +1,19 @@
 import errno
+import tempfile
 import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from support import Cyclic, Job, only, trainer_for, watch
 from test_budget import Fast
 
 from gradleak import LeakMonitor, Report, torch_private
-from gradleak.adapter import lightning_private
-from gradleak.diagnose import census, cycle_watch
+from gradleak.diagnose.cycles import watch as cycle_watch
+from gradleak.heap import census
+from gradleak.integrations.lightning import lightning_private
 from gradleak.measure import host
 from gradleak.report import store
 
@@ -64,17 +68,35 @@ def test_a_failing_logger_gives_one_warning():
 
 
 @pytest.mark.usefixtures("forgiving")
-def test_a_halt_still_halts_and_says_so_when_nothing_can_be_written(caplog):
+def test_a_halt_saves_to_another_folder_when_its_own_cannot_be_written(caplog):
     Path("file").touch()
     monitor = LeakMonitor(on_leak="stop", dirpath="file/below")
     trainer, said = fit_and_collect_warnings(Cyclic(), monitor, enable_checkpointing=True)
-    assert (trainer.global_step <= 5, monitor.report.halted, monitor.report.checkpoint, len(said)) == (
-        True,
-        True,
-        None,
-        1,
-    )
-    assert "The checkpoint could not be written" in caplog.text
+    assert (trainer.global_step <= 5, monitor.report.halted, len(said)) == (True, True, 1)
+    assert Path(monitor.report.checkpoint) == Path("gradleak/halt-step=3.ckpt").resolve()
+    assert torch.load(monitor.report.checkpoint, weights_only=True)["global_step"] == 3
+    assert "The checkpoint could not be written to the first folder" in caplog.text
+
+
+@pytest.mark.parametrize("refused", ["chosen", "halt-step"])
+def test_a_checkpoint_that_was_never_written_is_not_reported(refused, monkeypatch, tmp_path):
+    class Silent(TorchCheckpointIO):
+        """As Lightning is about a read-only folder."""
+
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if refused not in str(Path(path).relative_to(tmp_path)):
+                super().save_checkpoint(checkpoint, path)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    options = {"enable_checkpointing": True, "plugins": [Silent()], "default_root_dir": "chosen/root"}
+    report = watch(Cyclic(), trainer=options, on_leak="stop", dirpath="chosen")
+    assert (report.halted, "is not there after saving" in report.checkpoint_error) == (True, True)
+    assert Path(report.checkpoint).is_file() if refused == "chosen" else report.checkpoint is None
+
+
+def test_a_checkpoint_that_is_written_in_the_background_is_waited_for():
+    report = watch(Cyclic(), trainer={"enable_checkpointing": True, "plugins": [AsyncCheckpointIO()]}, on_leak="stop")
+    assert (report.checkpoint_error, len(list(Path().rglob("halt*")))) == (None, 1)
 
 
 @pytest.mark.usefixtures("forgiving")

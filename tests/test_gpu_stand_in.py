@@ -7,7 +7,7 @@ import torch
 from support import Job, only, series, watch
 
 from gradleak import torch_private
-from gradleak.engine import Engine
+from gradleak.engine.step import Engine
 from gradleak.measure import gpu, memory, nvml
 
 MIB = 1024**2

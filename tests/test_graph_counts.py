@@ -10,7 +10,7 @@ from support import reachable
 from torch.utils.tensorboard import SummaryWriter
 
 from gradleak import Watcher
-from gradleak.measure.graph import GraphCounter
+from gradleak.graph.counter import GraphCounter
 
 
 def stale_view(x, _):

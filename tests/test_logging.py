@@ -1,14 +1,12 @@
-import time
-
 import pytest
 import torch
 from mechanisms import CarriedState, LossList
-from support import Cyclic, Job, events, reachable, series, watch
+from support import Cyclic, Job, SteadyClock, events, reachable, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
 
-from gradleak.measure.graph import GraphCounter
+from gradleak.engine.sampler import Sampler
+from gradleak.graph.counter import GraphCounter
 from gradleak.measure.host import Heap
-from gradleak.measure.sampler import Sampler
 
 FOLDER = "lightning_logs/version_0"
 
@@ -66,7 +64,7 @@ def test_graph_nodes_is_exact_on_every_logged_step(job, every):
         def on_train_batch_end(self, *_):
             expected.append(reachable(*self.losses))
 
-    logged(Counted(), 620 if job is CarriedState else 30, every)
+    logged(Counted(), 620 if job is CarriedState and every > 1 else 30, every)
     counts = series(FOLDER, "graph_nodes")
     assert len(counts) == len(expected) // every
     assert counts == {step: expected[step] for step in counts}
@@ -153,16 +151,11 @@ def test_a_graph_is_seen_to_continue_one_of_the_steady_batches_before_it(monkeyp
     assert not counters[-1]._last_was_whole
 
 
-def read_a_fragmented_heap(_):
-    until = time.thread_time() + 0.005
-    while time.thread_time() < until:
-        pass
-    return 2**28
-
-
-@pytest.mark.parametrize("read_heap", [Heap.read, read_a_fragmented_heap])
-def test_most_batches_of_a_steady_run_need_no_whole_sample(monkeypatch, read_heap):
-    monkeypatch.setattr(Heap, "read", read_heap)
+@pytest.mark.parametrize("heap_seconds", [0, 0.005])
+def test_most_batches_of_a_steady_run_need_no_whole_sample(monkeypatch, heap_seconds):
+    reads = []
+    monkeypatch.setattr(Heap, "read", lambda _: reads.append(1) or 2**28)
+    monkeypatch.setattr(SteadyClock, "cpu", lambda _: heap_seconds * len(reads))
     whole, finish_batch = [], Sampler.finish_batch
     monkeypatch.setattr(Sampler, "finish_batch", lambda *args, **more: whole.append(1) or finish_batch(*args, **more))
     assert watch(Job(), 1000, patience=100).steps == 1000

@@ -5,7 +5,6 @@ import gc
 import re
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -26,29 +25,31 @@ from support import (
     Endless,
     Hoarder,
     Job,
+    SteadyClock,
     Validated,
     line_of,
     needs_saved_tensors,
     only,
-    run_python,
+    run_script,
     watch,
 )
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import AUROC, Metric
 
 from gradleak import Report, torch_private
+from gradleak.clock import Clock
 from gradleak.detect.progress import Progress
 from gradleak.detect.streak import Interval, Streak
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import Trends
-from gradleak.diagnose.changes import Accounts
-from gradleak.diagnose.lead import Lead
-from gradleak.diagnose.no_holder import no_holder_finding
-from gradleak.diagnose.occasion import Occasion, Outcome
-from gradleak.diagnose.orphans import Orphans, Pile
-from gradleak.diagnose.referrers import Climb
-from gradleak.diagnose.tally import Tally
-from gradleak.diagnose.unheld import Unheld
+from gradleak.diagnose.holders.changes import NetChanges
+from gradleak.diagnose.review import Review, Verdict
+from gradleak.diagnose.suspect import Suspect
+from gradleak.diagnose.unexplained.finding import no_holder_finding
+from gradleak.diagnose.unexplained.watch import Unexplained
+from gradleak.diagnose.unreachable.orphans import OrphanGroup, Orphans
+from gradleak.heap.referrers import Climb
+from gradleak.heap.sizes import Size
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
@@ -169,14 +170,13 @@ def test_ten_times_patience_stands_in_for_an_epoch_of_unknown_length():
 
 @needs_glibc
 def test_native_memory_gets_an_honest_negative():
-    # In a process of its own, as earlier tests leave a heap that is too fragmented to read often.
     script = """
 import ctypes
 from support import Job, watch
 libc = ctypes.CDLL(None)
 watch(type("Native", (Job,), {"after": lambda *_: libc.malloc(50_000)})(), 200)
 """
-    assert run_python("-c", script).returncode == 0
+    assert run_script(script).returncode == 0
     finding = only(Report.load("gradleak/report.json"))
     assert (finding.kind, finding.culprit, finding.confirmed) == ("host_growth", "native memory", False)
     assert finding.bytes_per_step == pytest.approx(50_000, rel=0.1)
@@ -202,30 +202,30 @@ def test_fragmentation_is_blamed_only_if_the_heap_was_seen_to_be_flat(heap_read_
 
 @pytest.mark.parametrize(("last_read", "findings"), [(182, 0), (290, 1)])
 def test_a_heap_that_was_last_read_while_graphs_were_being_kept_is_no_finding(last_read, findings):
-    searched = SimpleNamespace(searches_since=lambda step: 2, is_busy=False, orphans=Orphans(20))
-    unheld = Unheld(20, Trends(), searched, SimpleNamespace(device="cpu"))
-    window = Lead("window", Streak(Interval(0, 190), 1, 20), 0, 0, lambda: None, is_underweighed=True)
+    searched = SimpleNamespace(searches_since=lambda step: 2, is_busy=False, orphans=Orphans(20, SteadyClock()))
+    unheld = Unexplained(20, Trends(), searched, SimpleNamespace(device="cpu"))
+    window = Suspect("window", Streak(Interval(0, 190), 1, 20), 0, 0, lambda: None, is_underweighed=True)
     for step, leads in ((190, [window]), (290, [])):
         rising = {"host_heap": Growth(10_000, 2e6, since=2, span=80, until=min(step, last_read))}
-        occasion = Occasion(Progress(step=step), rising, frozenset(), has_cycles=False)
-        found = list(unheld.suspects(None, occasion, leads, Accounts(), Outcome()))
+        review = Review(Progress(step=step), rising, frozenset(), has_cycles=False)
+        found = list(unheld.findings(None, review, leads, NetChanges(), Verdict()))
     assert len(found) == findings
 
 
 @pytest.mark.parametrize(("last_count", "findings"), [(150, 0), (200, 1)])
 def test_orphans_that_waver_once_a_window_of_graphs_is_full_are_no_finding(last_count, findings):
     streak = Streak(Interval(40, 50), 10, 20)
-    pile = Pile("graph", streak=streak, per_tensor=Tally(tensors=1, cpu_bytes=HIDDEN_BYTES))
-    pile.holders = Climb()
-    orphans = SimpleNamespace(growing=lambda: [pile])
-    unheld = Unheld(20, Trends(), SimpleNamespace(orphans=orphans), SimpleNamespace(device="cpu"))
-    window = Lead("window", Streak(Interval(0, 160), 1, 20), 0, 0, lambda: None, is_underweighed=True)
+    group = OrphanGroup("graph", streak=streak, per_tensor=Size(tensors=1, cpu_bytes=HIDDEN_BYTES))
+    group.holders = Climb()
+    orphans = SimpleNamespace(growing=lambda: [group])
+    unheld = Unexplained(20, Trends(), SimpleNamespace(orphans=orphans), SimpleNamespace(device="cpu"))
+    window = Suspect("window", Streak(Interval(0, 160), 1, 20), 0, 0, lambda: None, is_underweighed=True)
     for start, step, count in ((50, 160, 145), (160, 230, 145), (230, 240, last_count)):
-        streak.observe(Interval(start, step), count - pile.tally.tensors)
-        pile.tally.tensors, orphans.scanned_at = count, step
+        streak.observe(Interval(start, step), count - group.size.tensors)
+        group.size.tensors, orphans.scanned_at = count, step
         rising = {"tensors": Growth(1, 10, since=step - 10, span=10, until=step)}
-        occasion = Occasion(Progress(step=step), rising, frozenset(), has_cycles=False)
-        found = list(unheld.suspects(None, occasion, [window] * (step == 160), Accounts(), Outcome()))
+        review = Review(Progress(step=step), rising, frozenset(), has_cycles=False)
+        found = list(unheld.findings(None, review, [window] * (step == 160), NetChanges(), Verdict()))
     assert len(found) == findings
 
 
@@ -401,10 +401,11 @@ def test_a_loop_through_cpp_in_frequent_validation():
     assert only(report).culprit == "backward(create_graph=True)"
 
 
-def test_a_busy_machine_does_not_change_the_diagnosis(monkeypatch):
-    get_referrers = gc.get_referrers
-    monkeypatch.setattr(gc, "get_referrers", functools.partial(_after_a_wait, get_referrers))
-    assert only(watch(MECHANISMS["NodeHook"][0](), 60)).culprit == "hook <lambda>"
+def test_being_pre_empted_does_not_count_as_cost():
+    clock = Clock()
+    wall, cpu = clock.now(), clock.cpu()
+    time.sleep(0.2)
+    assert clock.cpu() - cpu < 0.1 < clock.now() - wall
 
 
 def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatch):
@@ -423,14 +424,9 @@ def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatc
 
     job = TwoPiles()
     monkeypatch.setattr(gc, "get_referrers", counted)
-    monkeypatch.setattr(time, "thread_time", lambda: 0.2 * sum(searches.values()))
+    monkeypatch.setattr(SteadyClock, "cpu", lambda _: 0.2 * sum(searches.values()))
     assert "hook <lambda>" in [finding.culprit for finding in watch(job, 80).findings]
     assert max(searches.values()) <= 6 < sum(searches.values())
-
-
-def _after_a_wait(get_referrers, *objects):
-    time.sleep(0.4)
-    return [one for one in get_referrers(*objects) if one is not objects]
 
 
 def test_a_hook_in_a_partial_is_named_by_its_function():
@@ -470,8 +466,9 @@ class Writes(Job):
         canvas[:, 256:] = gated
 watch(Writes(), 60)
 """
-    Path("writes.py").write_text(script)
-    assert run_python("writes.py").returncode == 0
+    assert (
+        run_script("import sys; del sys.modules['mechanisms'], sys.modules['test_mechanisms']" + script).returncode == 0
+    )
     assert only(Report.load("gradleak/report.json")).source == "canvas[:, 256:] = gated"
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_python, run_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="builds a Linux library")
 
@@ -74,6 +74,6 @@ Card(uuid="second").install(pytest.MonkeyPatch())
 trainer_for(monitor := LeakMonitor(), max_steps=30).fit(Job())
 print(monitor.report.steps, monitor.report.history["gpu_nvml_mib"][:2])
 """
-    result = run_python("-c", script, library)
+    result = run_script(script.replace("sys.argv[1]", repr(str(library))))
     assert result.stdout.strip() == "30 [2048.0, None]", result.stderr
     assert result.stderr.count("gradleak: reading NVML failed") == 1

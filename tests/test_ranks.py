@@ -4,10 +4,10 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from support import ROOT, run_python, series
+from support import ROOT, run_forked, run_python, run_ranks, series
 
 from gradleak import Finding, Report
-from gradleak.report.finding import merged
+from gradleak.report.merge import merged_findings
 
 FOLDER = "lightning_logs/version_0"
 has_fsdp2 = hasattr(L.pytorch.strategies, "ModelParallelStrategy") and torch.__version__ >= "2.6"
@@ -19,24 +19,26 @@ def _loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
 
 
-def launch(*arguments):
-    result = run_python(ROOT / "tests" / "distributed_job.py", *arguments)
+def launch(*arguments, run=run_ranks):
+    result = run(ROOT / "tests" / "distributed_job.py", *arguments)
     assert "Connection" not in result.stderr, result.stderr
     assert all(Path(f"{name}.json").exists() for name in ("rank0", "rank1", "main")), result.stderr
     return result, [json.loads(Path(f"{name}.json").read_text()) for name in ("rank0", "rank1", "main")]
 
 
 @pytest.mark.parametrize(
-    ("strategy", "mode", "variant"),
+    ("strategy", "mode", "variant", "run"),
     [
-        ("ddp", "stop", ""),
-        ("ddp", "raise", ""),
-        ("ddp_spawn", "stop", ""),
-        pytest.param("fsdp2", "stop", "sharded", marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")),
+        ("ddp", "stop", "", run_forked),  # Lightning starts the second rank.
+        ("ddp", "raise", "", run_ranks),
+        ("ddp_spawn", "stop", "", run_python),
+        pytest.param(
+            "fsdp2", "stop", "sharded", run_ranks, marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")
+        ),
     ],
 )
-def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant):
-    result, (first, second, main) = launch(strategy, mode, "[1]", variant)
+def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant, run):
+    result, (first, second, main) = launch(strategy, mode, "[1]", variant, run=run)
     assert (result.returncode != 0, "caught LeakError" in result.stdout) == (mode == "raise",) * 2, result.stderr
     assert first["batches"] == second["batches"] == 10
     assert first["findings"] == second["findings"] == main["findings"]
@@ -50,7 +52,7 @@ def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant)
 
 
 def test_the_parent_of_spawned_ranks_gets_the_error_itself():
-    result = run_python(ROOT / "tests" / "distributed_job.py", "ddp_spawn", "raise", "[1]")
+    result = run_forked(ROOT / "tests" / "distributed_job.py", "ddp_fork", "raise", "[1]")
     assert (result.returncode != 0, result.stdout.strip()) == (True, "caught LeakError"), result.stderr
     assert "Connection" not in result.stderr
     assert Report.load("main.json") == Report.load(f"{FOLDER}/gradleak/report.json")
@@ -81,5 +83,7 @@ def test_a_rank_whose_monitor_is_broken_still_halts_with_the_rest():
 
 
 def test_a_merged_finding_has_the_figures_of_the_worst_rank():
-    slow, fast = (Finding("tensor_growth", "kept", steps_to_oom=steps) for steps in (900, 30))
-    assert [(one.ranks, one.steps_to_oom) for one in merged([[slow], [], [fast]])] == [((0, 2), 30)]
+    slow, fast = (
+        Finding("tensor_growth", "kept", ranks=(rank,), steps_to_oom=steps) for rank, steps in ((0, 900), (2, 30))
+    )
+    assert [(one.ranks, one.steps_to_oom) for one in merged_findings([slow, fast])] == [((0, 2), 30)]

@@ -15,7 +15,10 @@ MARKUP = '<script>alert("x")</script>$\\bad$\x1b[2J'
 
 def test_a_format_1_report_opens_whole():
     report = Report.load(FORMAT_1)
-    assert report.to_dict() == json.loads(FORMAT_1.read_text())
+    stored, loaded = json.loads(FORMAT_1.read_text()), report.to_dict()
+    assert stored.pop("findings")[0].items() <= loaded["findings"][0].items()
+    assert stored.items() <= loaded.items()
+    assert (report.finished, report.released, report.memory) == (True, [], None)
     assert (report.halted, report.findings[0].culprit, report.findings[0].ranks) == (True, "LeakyStd.ctx.std", (0,))
 
 

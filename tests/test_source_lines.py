@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 from mechanisms import LossList
-from support import Job, line_of, only, run_python, watch
+from support import Job, line_of, only, run_forked, watch
 
 
 def test_the_line_with_the_key_that_grows():
@@ -99,7 +99,7 @@ class Net(Job):
 finding = only(watch(Net(), 60))
 print(finding.confirmed, line_of(finding))
 """)
-    result = run_python("new.py")
+    result = run_forked("new.py")
     assert result.stdout.strip() == "True self.kept.append(loss)", result.stderr
 
 

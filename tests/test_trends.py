@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradleak.detect.budget import Budget
-from gradleak.detect.course import Course
+from gradleak.detect.curve import Curve
 from gradleak.detect.streak import Interval, Streak
 from gradleak.detect.timeline import Timeline
 from gradleak.detect.trend import Floor
@@ -97,34 +97,34 @@ def test_a_streak_rests_between_rare_gains_and_ends_on_a_plateau():
     assert not streak.is_active
 
 
-def course_of(level_at, seed, steps=600):
+def curve_of(level_at, seed, steps=600):
     """As seen by censuses at uneven intervals."""
-    course, step, rng = Course(0, level_at(0)), 0, random.Random(seed)
+    curve, step, rng = Curve(0, level_at(0)), 0, random.Random(seed)
     while step < steps:
         step += rng.randint(3, 40)
-        course.add(step, level_at(step))
-    return course
+        curve.add(step, level_at(step))
+    return curve
 
 
 @seeded
 @given(seeds, st.integers(40, 150))
 def test_a_cache_that_is_all_but_full_has_faded(seed, slots):
-    course = course_of(lambda step: round(slots * (1 - math.exp(-step / slots))), seed)
-    assert course.has_faded
-    assert not course.is_steady_since(2 * slots)
+    curve = curve_of(lambda step: round(slots * (1 - math.exp(-step / slots))), seed)
+    assert curve.has_faded
+    assert not curve.is_steady_since(2 * slots)
 
 
 @seeded
 @given(seeds, st.integers(1, 200))
 def test_growth_with_no_bound_has_not_faded(seed, every):
-    assert not course_of(lambda step: step // every, seed).has_faded
-    assert not course_of(math.sqrt, seed).has_faded
+    assert not curve_of(lambda step: step // every, seed).has_faded
+    assert not curve_of(math.sqrt, seed).has_faded
 
 
 @seeded
 @given(seeds, st.floats(1, 100))
 def test_a_leak_that_has_only_slowed_is_steady(seed, slowdown):
-    assert course_of(lambda step: min(step, 100) + max(0, step - 100) / slowdown, seed).is_steady_since(140)
+    assert curve_of(lambda step: min(step, 100) + max(0, step - 100) / slowdown, seed).is_steady_since(140)
 
 
 def test_a_stair_does_not_change_a_streaks_rate():

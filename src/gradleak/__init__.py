@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradleak.callback import LeakMonitor
-    from gradleak.check import check_function
     from gradleak.errors import LeakError, LeakWarning
-    from gradleak.inspection import inspect_graph
+    from gradleak.integrations.lightning.callback import LeakMonitor
+    from gradleak.integrations.watcher import Watcher
     from gradleak.report.finding import Finding
     from gradleak.report.report import Report
-    from gradleak.std import CustomStd, custom_std
-    from gradleak.watcher import Watcher
+    from gradleak.tools.check import check_function
+    from gradleak.tools.inspection import inspect_graph
+    from gradleak.tools.std import CustomStd, custom_std
 
 __all__ = [
     "CustomStd",
@@ -28,16 +28,16 @@ __all__ = [
 
 # Every Trainer imports this package through an entry point, so names load on first use.
 _HOMES = {
-    "CustomStd": "std",
+    "CustomStd": "tools.std",
     "Finding": "report.finding",
     "LeakError": "errors",
-    "LeakMonitor": "callback",
+    "LeakMonitor": "integrations.lightning.callback",
     "LeakWarning": "errors",
     "Report": "report.report",
-    "Watcher": "watcher",
-    "check_function": "check",
-    "custom_std": "std",
-    "inspect_graph": "inspection",
+    "Watcher": "integrations.watcher",
+    "check_function": "tools.check",
+    "custom_std": "tools.std",
+    "inspect_graph": "tools.inspection",
 }
 
 

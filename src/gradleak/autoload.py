@@ -14,7 +14,7 @@ def callbacks() -> list[Any]:
     mode: Any = given.strip().lower()
     if mode in _OFF:
         return []
-    from gradleak.callback import MODES, LeakMonitor
+    from gradleak.integrations.lightning.callback import MODES, LeakMonitor
     from gradleak.options import refuse
 
     if mode not in MODES:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from gradleak.report.report import Report
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradleak.report.report import Report
 
 
 class LeakError(RuntimeError):

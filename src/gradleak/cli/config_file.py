@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from fsspec.core import url_to_fs
 
-from gradleak.callback import LeakMonitor
 from gradleak.cli.errors import BadInput
+from gradleak.integrations.lightning.callback import LeakMonitor
 
 _LARGEST_FILE = 4 * 1024**2
 _MARKS = {
@@ -109,7 +109,7 @@ def _check_monitor(path: str, mapping: yaml.MappingNode) -> None:
     """LightningCLI would bury these errors in pages about Union subtypes."""
     entries = {key.value: value for key, value in mapping.value if isinstance(key, yaml.ScalarNode)}
     if "class_path" not in entries or not re.fullmatch(
-        r"gradleak(\.\w+)?\.LeakMonitor", str(entries["class_path"].value)
+        r"gradleak(\.\w+)*\.LeakMonitor", str(entries["class_path"].value)
     ):
         return
     where = f"{path}, line {mapping.start_mark.line + 1}"

@@ -13,10 +13,10 @@ from typing import Any
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningCLI
 
-from gradleak.callback import LeakMonitor
 from gradleak.cli.config_file import checked_config
 from gradleak.cli.errors import HALTED, BadInput
 from gradleak.errors import LeakError
+from gradleak.integrations.lightning.callback import LeakMonitor
 from gradleak.messages import say
 
 _MOST_LINES = 4

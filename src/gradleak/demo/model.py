@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gradleak.std import custom_std
+from gradleak.tools.std import custom_std
 
 
 class LeakyStd(torch.autograd.Function):

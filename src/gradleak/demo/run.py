@@ -13,8 +13,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from gradleak.callback import LeakMonitor
 from gradleak.demo.model import Regressor
+from gradleak.integrations.lightning.callback import LeakMonitor
 from gradleak.report.report import Report
 
 _STEPS = 200

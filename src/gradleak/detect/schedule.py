@@ -23,8 +23,8 @@ class Schedule:
         self._fastest: dict[str, float] = {}
         self._quiet_until = 0
 
-    def census_taken(self, step: int, has_leads: bool) -> None:
-        self._gap = self.short_gap if has_leads else min(2 * self._gap, _LONGEST_GAP * self._patience)
+    def census_taken(self, step: int, has_suspects: bool) -> None:
+        self._gap = self.short_gap if has_suspects else min(2 * self._gap, _LONGEST_GAP * self._patience)
         self.due = step + math.ceil(self._gap)
 
     def next_look(self, step: int) -> int:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.detect.timeline import Timeline
-from gradleak.diagnose.objects import Shapes
-from gradleak.diagnose.reach import held_by_node
-from gradleak.diagnose.tally import BYTES_PER_TENSOR, storages_of
-from gradleak.measure.functions import name_of
-from gradleak.measure.walk import WEIGHING_CAP, Walk, walk
+from gradleak.graph.functions import name_of
+from gradleak.graph.walk import WEIGHING_CAP, Walk, walk
+from gradleak.heap.objects import Shapes
+from gradleak.heap.reach import held_by_node
+from gradleak.heap.sizes import BYTES_PER_TENSOR, storages_of
 from gradleak.report import units
 
 # A node, its edges and its input metadata.

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator
 
 from gradleak.diagnose.bounds import Bounds, is_cut_short
-from gradleak.diagnose.census import Census
-from gradleak.diagnose.holder import Holder
 from gradleak.diagnose.holder_source import Origin, code_of, sites_about
+from gradleak.diagnose.holders.holder import Holder
 from gradleak.diagnose.namesakes import without_namesakes
 from gradleak.diagnose.source import Site
+from gradleak.heap.census import Census
 
 
 class Limits:

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gradleak.diagnose import objects, source, stores
+from gradleak.diagnose import source, stores
 from gradleak.diagnose.aliases import aliases_of
-from gradleak.diagnose.census import Census, Place
-from gradleak.diagnose.holder import Holder, holds_logged_values, is_hook_registry
+from gradleak.diagnose.holders.holder import Holder, holds_logged_values, is_hook_registry
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.store_fit import StoreFit
-from gradleak.diagnose.user_code import is_library_file
 from gradleak.diagnose.variables import Code
+from gradleak.heap import objects
+from gradleak.heap.census import Census, Place
+from gradleak.heap.user_code import is_library_file
 
 
 class Origin(NamedTuple):

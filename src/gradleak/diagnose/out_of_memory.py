@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from gradleak.detect.trend import SHORTEST_SPAN
 from gradleak.detect.trends import MEASURES, Trends
-from gradleak.diagnose.census import Census, Place
+from gradleak.heap.census import Census, Place
 from gradleak.report import units
 
 _MESSAGE = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
@@ -28,19 +28,19 @@ def was_on_gpu(error: BaseException) -> bool:
     return not isinstance(error, MemoryError) and bool(re.search(r"CUDA|CUBLAS|CUDNN|HIP|MPS|XPU", str(error)))
 
 
-def growth_verdict(trends: Trends, steps: int, on_gpu: bool, has_leads: bool) -> str:
-    if steps <= SHORTEST_SPAN and not has_leads:
+def growth_verdict(trends: Trends, steps: int, on_gpu: bool, has_suspects: bool) -> str:
+    if steps <= SHORTEST_SPAN and not has_suspects:
         return "It came too early for growth to show, so most likely one step was too large. Try a smaller batch."
     for name, growth in trends.rising(SHORTEST_SPAN).items():
         measure = MEASURES.get(name)
         if measure is None or measure.on_gpu != on_gpu or growth.total < measure.least_total:
             continue
-        if has_leads or growth.total >= _SHARE_THAT_MATTERS * trends.floors[name].at(steps):
+        if has_suspects or growth.total >= _SHARE_THAT_MATTERS * trends.floors[name].at(steps):
             return (
                 f"Memory had been growing: {measure.title} gained {units.size(growth.total)} since step "
                 f"{growth.since}, at {units.size(growth.rate)} a step."
             )
-    if has_leads:
+    if has_suspects:
         return "Memory had been growing in what is named above."
     return "Memory had been flat, so one step was too large. Try a smaller batch, or look for an unusually large one."
 
@@ -48,7 +48,7 @@ def growth_verdict(trends: Trends, steps: int, on_gpu: bool, has_leads: bool) ->
 def largest_holders(census: Census, on_gpu: bool) -> list[str]:
     sizes: Counter[str] = Counter()
     for place in census.places.values():
-        sizes[_heading(place)] += int(place.tally.gpu_bytes if on_gpu else place.tally.host_bytes)
+        sizes[_heading(place)] += int(place.size.gpu_bytes if on_gpu else place.size.host_bytes)
     least = max(_SMALLEST_SHOWN, max(sizes.values(), default=0) // 1000)
     rows = [f"  {units.size(size):>10}  {path}" for path, size in sizes.most_common(_HOLDERS_SHOWN) if size >= least]
     return [f"The largest holders on the {'GPU' if on_gpu else 'host'}:", *rows] if rows else []

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Callable, NamedTuple
 
-from gradleak.diagnose import objects
 from gradleak.diagnose.syntax import last_name
-from gradleak.diagnose.user_code import is_library_file
+from gradleak.heap import objects
+from gradleak.heap.user_code import is_library_file
 
 MOST_FILES = 300
 _MOST_PARSED = 20

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradleak.diagnose import objects
-from gradleak.diagnose.census import Census, Place
-from gradleak.diagnose.holder import Holder
+from gradleak.diagnose.holders.holder import Holder
 from gradleak.diagnose.source import Site
 from gradleak.diagnose.syntax import last_name, targets_of
+from gradleak.heap import objects
+from gradleak.heap.census import Census, Place
 
 _GIVE_NO_TENSOR = ("item", "tolist", "float", "int")
 _GIVE_NO_GRAPH = (*_GIVE_NO_TENSOR, "detach", "numpy")
@@ -48,7 +48,7 @@ class StoreFit:
         if self.named.parent is None or site.owner not in self.owners:
             return False
         owner = self.named.parent.obj
-        own = objects.attributes(owner, self.census.scales.shapes.of(owner))
+        own = objects.attributes(owner, self.census.sizer.shapes.of(owner))
         # A review may come in either mode.
         flags = {name: value for name, value in own.items() if type(value) is bool and name != "training"}
         failing = {f"{'not ' * value}self.{name}" for name, value in flags.items()}

@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 
-from gradleak.measure.lull import Reading
+from gradleak.measure.reading import Reading
 
 # pymalloc counts blocks, not bytes. They run from 16 to 512 bytes, and most are small.
 BYTES_PER_BLOCK = 56

@@ -6,13 +6,12 @@ import math
 
 import torch
 
+from gradleak.clock import Clock
 from gradleak.faults import Faults
-from gradleak.measure import host
-from gradleak.measure.capacity import free_host_bytes
-from gradleak.measure.gpu import allocator_for
-from gradleak.measure.lull import Reading
 from gradleak.measure.nvml import Nvml
 from gradleak.measure.pacing import Paced
+from gradleak.measure.reading import Reading
+from gradleak.measure.sensors import Sensors
 
 # A peak set this early belongs to start-up: loading data, or a search for the batch size.
 _START_UP_SAMPLES = 2
@@ -42,12 +41,14 @@ class _Excursion:
 
 
 class Memory:
-    def __init__(self, device: torch.device, faults: Faults, longest_cheap_wait: int) -> None:
-        self._faults = faults
+    def __init__(
+        self, device: torch.device, sensors: Sensors, clock: Clock, faults: Faults, longest_cheap_wait: int
+    ) -> None:
+        self._sensors, self._clock, self._faults = sensors, clock, faults
         self._wait = longest_cheap_wait
-        self._resident = host.Resident()
-        self._heap = Paced(host.Heap().read, longest_cheap_wait)
-        self._python = Paced(host.python_bytes, longest_cheap_wait)
+        self._resident = sensors.resident
+        self._heap = Paced(sensors.heap, longest_cheap_wait, clock)
+        self._python = Paced(sensors.python_bytes, longest_cheap_wait, clock)
         self.use(device)
         self._nvml: Nvml | None = None
         self._device_wide: Paced[None] | None = None
@@ -63,7 +64,7 @@ class Memory:
 
     def use(self, device: torch.device) -> None:
         """Call it before any sample of an accelerator has been taken."""
-        self.device, self._allocator = str(device), allocator_for(device)
+        self.device, self._allocator = str(device), self._sensors.allocator(device)
 
     def read(self, step_seconds: float, logged: bool, is_review: bool = False, steps: int = 1) -> dict[str, float]:
         """Bytes by measure, `steps` after the last call. What cannot be measured, or is not due, is left out."""
@@ -112,7 +113,7 @@ class Memory:
     def headroom(self, on_gpu: bool) -> float | None:
         """Bytes that are free above a step's peak, or None where that is unknown."""
         if not on_gpu:
-            free = self._faults.run("reading the host's capacity", free_host_bytes)
+            free = self._faults.run("reading the host's capacity", self._sensors.free_host_bytes)
             return None if free is None else max(0.0, free - self._host_excursion.bytes)
         if not self._gpu_capacity or "gpu_allocated" not in self._sample:
             return None
@@ -149,7 +150,7 @@ class Memory:
         self._sample["host_rss"] = rss
         if is_due := self._samples >= self._peak_due:
             self._peak_due = self._samples + _SAMPLES_PER_PEAK
-        self._host_excursion.see(rss, host.peak_rss() if is_due else None)
+        self._host_excursion.see(rss, self._sensors.peak_rss() if is_due else None)
 
     def _read_allocator(self) -> None:
         assert self._allocator is not None
@@ -160,8 +161,8 @@ class Memory:
         if figures and self._gpu_capacity is None:
             self._gpu_capacity = self._allocator.capacity() or 0
             if uuid := self._allocator.uuid():
-                self._nvml = Nvml(uuid)
-                self._device_wide = Paced(self._read_nvml, self._wait)
+                self._nvml = self._sensors.nvml(uuid)
+                self._device_wide = Paced(self._read_nvml, self._wait, self._clock)
 
     def _read_nvml(self) -> None:
         if self._nvml is not None and (reading := self._nvml.read()):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
-import time
 from typing import Callable, Generic, TypeVar
+
+from gradleak.clock import Clock
 
 _T = TypeVar("_T")
 
@@ -20,8 +21,8 @@ _AFFORDABLE_SECONDS = _CREDIT_SECONDS / 10
 class Paced(Generic[_T]):
     """mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one."""
 
-    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int, clock: Clock) -> None:
+        self._read, self._clock = read, clock
         self.longest_cheap_wait = longest_cheap_wait
         self._wait = 0
         self._is_cheap = True
@@ -45,10 +46,9 @@ class Paced(Generic[_T]):
         self._wait = min(self._wait, steps)
 
     def read(self, step_seconds: float) -> _T:
-        # The thread's own clock, so that being pre-empted does not look like cost.
-        start = time.thread_time()
+        start = self._clock.cpu()
         value = self._read()
-        spent = time.thread_time() - start
+        spent = self._clock.cpu() - start
         # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
         cost, self._last_cost = min(spent, self._last_cost) if sys.platform == "win32" else spent, spent
         self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))

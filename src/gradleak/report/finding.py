@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gradleak.report import text
 
@@ -36,6 +36,17 @@ class Finding:
     source: str | None = None
     """The line at `location`."""
     notes: tuple[str, ...] = ()
+    callers: tuple[str, ...] = ()
+    """The user's lines that lead to `location`, nearest first, each as its place and its text."""
+    bytes_so_far: float = 0.0
+    began_at: int | None = None
+    """The step at which the growth began."""
+    suspected_at: int | None = None
+    measured_at: int | None = None
+    """The step that the figures and the forecast are for. None stands for `step`."""
+    limit: str | None = None
+    """What the forecast says will run out, if that is not the memory of `device`."""
+    is_released: bool = False
 
     def __str__(self) -> str:
         return text.diagnosis(self)
@@ -51,12 +62,3 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
         return finding.repaired, not finding.confirmed, steps, -finding.bytes_per_step
 
     return sorted(findings, key=severity)
-
-
-def merged(by_rank: Iterable[Iterable[Finding]]) -> list[Finding]:
-    """One finding for each cause, with the figures of its worst rank and the numbers of all that have it."""
-    causes: dict[tuple[str, str], Finding] = {}
-    for finding in worst_first(replace(one, ranks=(rank,)) for rank, local in enumerate(by_rank) for one in local):
-        worst = causes.setdefault((finding.kind, finding.culprit), finding)
-        causes[finding.kind, finding.culprit] = replace(worst, ranks=tuple(sorted({*worst.ranks, *finding.ranks})))
-    return list(causes.values())

@@ -40,10 +40,14 @@ class Publisher:
             for index, charts in enumerate(self._charts):
                 self._faults.run(f"writing to logger {index + 1}", charts.scalars, row, position)
 
-    def save(self, report: Report, position: int, rank: int = 0) -> None:
+    def write(self, report: Report, rank: int) -> None:
         stem = f"report-rank{rank}" if rank else "report"
         if self._store is not None:
             self._path = self._faults.attempt(f"writing {self._store.path(stem)}.json", self._store.write, report, stem)
+
+    def save(self, report: Report, position: int, rank: int) -> None:
+        """To the file, and as text to the charts."""
+        self.write(report, rank)
         if (report.findings or report.out_of_memory or self._charted) and str(report) != self._charted:
             self._charted = str(report)
             for index, charts in enumerate(self._charts):

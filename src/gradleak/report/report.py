@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from gradleak.report import text
 from gradleak.report.finding import KINDS, Finding
+from gradleak.report.memory import StepMemory
 
 FORMAT = 1
 _LARGEST_FILE = 16 * 1024**2
@@ -30,6 +31,12 @@ class Report:
     """What is known about an out-of-memory error that ended the run, line by line."""
     history: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
     """Columns of equal length: `step`, and one for each tag."""
+    released: list[Finding] = field(default_factory=list)
+    """Growth that was later freed. It never halts a run."""
+    finished: bool = True
+    """False while the run goes on, and in the file of a run that was killed."""
+    memory: StepMemory | None = None
+    """Where the memory of a step's peak goes."""
 
     def __str__(self) -> str:
         return text.whole(self)
@@ -40,6 +47,8 @@ class Report:
             "format": FORMAT,
             **_plain(self),
             "findings": [_plain(finding) for finding in self.findings],
+            "released": [_plain(finding) for finding in self.released],
+            "memory": self.memory and dataclasses.asdict(self.memory),
             "history": {name: list(column) for name, column in self.history.items()},
         }
 
@@ -77,15 +86,19 @@ def _parse(content: bytes) -> Report:
         raise ValueError("not a gradleak report: it has no format number")
     if data["format"] > FORMAT:
         raise ValueError(f"format {data['format']} is newer than this gradleak reads ({FORMAT}): upgrade gradleak")
-    fields = _checked(data, _REPORT_FIELDS)
-    fields["findings"] = [Finding(**_checked(finding, _FINDING_FIELDS)) for finding in fields["findings"]]
+    fields = _checked(data, _REPORT_FIELDS, _OPTIONAL_REPORT_FIELDS)
+    for name in fields.keys() & {"findings", "released"}:
+        fields[name] = [Finding(**_checked(one, _FINDING_FIELDS, _OPTIONAL_FINDING_FIELDS)) for one in fields[name]]
+    if fields.get("memory") is not None:
+        fields["memory"] = StepMemory(**_checked(fields["memory"], _MEMORY_FIELDS, {}))
     return Report(**fields)
 
 
 _Check = Callable[[Any], bool]
 
 
-def _checked(data: dict[str, Any], checks: dict[str, _Check]) -> dict[str, Any]:
+def _checked(data: dict[str, Any], required: dict[str, _Check], optional: dict[str, _Check]) -> dict[str, Any]:
+    checks = {**required, **{name: check for name, check in optional.items() if name in data}}
     for name, check in checks.items():
         if name not in data or not check(data[name]):
             raise ValueError(f"not a gradleak report: {name!r} is missing or has the wrong type")
@@ -110,6 +123,10 @@ def _is_number(value: Any) -> bool:
 
 def _is_count(value: Any) -> bool:
     return type(value) is int and _is_number(value)
+
+
+def _is_bytes_by_name(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_count, value.values()))
 
 
 def _is_history(value: Any) -> bool:
@@ -140,3 +157,17 @@ _FINDING_FIELDS: dict[str, _Check] = {
     "steps_to_oom": _or_none(_is_count),
     "seconds_to_oom": _or_none(_is_number),
 }
+# The first release of this format did not write these.
+_OPTIONAL_REPORT_FIELDS: dict[str, _Check] = {
+    "released": _list_of(_is(dict)),
+    "finished": _is(bool),
+    "memory": _or_none(_is(dict)),
+}
+_OPTIONAL_FINDING_FIELDS: dict[str, _Check] = {
+    **dict.fromkeys(("began_at", "suspected_at", "measured_at"), _or_none(_is_count)),
+    "callers": _list_of(_is(str)),
+    "bytes_so_far": _is_number,
+    "limit": _or_none(_is(str)),
+    "is_released": _is(bool),
+}
+_MEMORY_FIELDS: dict[str, _Check] = {"device": _is(str), "parts": _is_bytes_by_name, "by_module": _is_bytes_by_name}

@@ -21,6 +21,11 @@ class Store:
     def path(self, name: str) -> str:
         return f"{self._folder.rstrip('/')}/{name}" if "://" in self._folder else os.path.join(self._folder, name)
 
+    @staticmethod
+    def exists(path: str) -> bool:
+        filesystem, inner = url_to_fs(path)
+        return bool(filesystem.exists(inner))
+
     def unused_path(self, stem: str, suffix: str) -> str:
         filesystem, _ = url_to_fs(self._folder)
         names = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in itertools.count())
@@ -47,9 +52,9 @@ class Store:
 
 
 def _is_worth_keeping(path: str) -> bool:
-    """An earlier run's findings survive the next run, and so does a file that is not ours."""
+    """An earlier run's findings survive the next run. So do the report of a killed run, and a file that is not ours."""
     try:
         earlier = Report.load(path)
     except ValueError:
         return True
-    return bool(earlier.findings or earlier.out_of_memory)
+    return bool(earlier.findings or earlier.out_of_memory or (earlier.steps and not earlier.finished))

@@ -29,7 +29,7 @@ _GRAPH = {
 }
 
 
-class Board:
+class TensorBoardCharts:
     """Writes to a `SummaryWriter`, torch's or tensorboardX's."""
 
     def __init__(self, writer: Any) -> None:

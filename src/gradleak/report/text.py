@@ -49,13 +49,15 @@ def verdict(report: Report) -> str:
         return f"halted after {batches} because of a leak."
     if report.out_of_memory:
         return f"out of memory after {batches}."
+    if not report.finished and not report.findings:
+        return f"the run did not finish. It had no finding after {batches}."
     if not report.findings:
         return f"no leak found in {batches}."
     repaired = sum(finding.repaired for finding in report.findings)
     suspected = sum(not finding.confirmed for finding in report.findings)
     counts = {"confirmed": len(report.findings) - repaired - suspected, "repaired": repaired, "suspected": suspected}
     found = ", ".join(units.counted(count, f"{state} leak") for state, count in counts.items() if count)
-    return f"{found} in {batches}."
+    return f"{found} in {batches}." + ("" if report.finished else " The run did not finish.")
 
 
 def outcome(report: Report) -> list[str]:
@@ -63,7 +65,8 @@ def outcome(report: Report) -> list[str]:
     if report.checkpoint:
         lines.append(f"Mend the leak, then resume with ckpt_path={report.checkpoint!r}")
     if report.checkpoint_error:
-        lines.append(f"The checkpoint could not be written: {report.checkpoint_error}")
+        where = " to the first folder" if report.checkpoint else ""
+        lines.append(f"The checkpoint could not be written{where}: {report.checkpoint_error}")
     return list(map(printable, lines))
 
 

@@ -1,0 +1,1 @@
+"""Custom Functions whose `ctx` owns their own output."""

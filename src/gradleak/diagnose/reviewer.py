@@ -1,0 +1,295 @@
+"""A review: take a census, gather the suspects, and judge them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Callable
+
+from gradleak.clock import Clock
+from gradleak.detect.budget import Budget, Pressure, steps_to_oom
+from gradleak.detect.progress import Progress
+from gradleak.detect.streak import Interval, Streak
+from gradleak.detect.timeline import Timeline
+from gradleak.detect.trend import Growth
+from gradleak.detect.trends import MEASURES, Trends
+from gradleak.diagnose import rules
+from gradleak.diagnose.holders.watch import Holders
+from gradleak.diagnose.review import Review, Verdict
+from gradleak.diagnose.suspect import Diagnosis, Suspect
+from gradleak.diagnose.unexplained.watch import Unexplained, key_of
+from gradleak.diagnose.unreachable.native_loops import Evidence
+from gradleak.diagnose.unreachable.search import Search
+from gradleak.diagnose.workers.watch import WorkerWatch
+from gradleak.heap.census import Census, Roots
+from gradleak.heap.user_code import UserCode
+from gradleak.measure.memory import Memory
+from gradleak.measure.sensors import Sensors
+from gradleak.options import Options
+from gradleak.report import units
+from gradleak.report.finding import Finding
+
+# Suspects that account for less of a measure than this leave room for a second cause.
+_WHOLE_SHARE = 0.6
+_SEARCHED_SHARE = 0.4
+
+
+@dataclass
+class _Tracked:
+    """What is remembered about a suspect while its streak lasts."""
+
+    streak: Streak
+    updates_at_start: int
+    epoch_seen_at: float = math.inf
+    diagnosis: Diagnosis | None = None
+    is_confirmed: bool = False
+
+
+class Reviewer:
+    def __init__(
+        self,
+        options: Options,
+        roots: Callable[[], Roots],
+        timeline: Timeline,
+        trends: Trends,
+        budget: Budget,
+        memory: Memory,
+        sensors: Sensors,
+        clock: Clock,
+    ) -> None:
+        self._options, self._roots, self._timeline, self._trends = options, roots, timeline, trends
+        self._budget, self._memory = budget, memory
+        self._user_code = UserCode(roots().modules)
+        self._holders = Holders(options, timeline, trends)
+        self._workers = WorkerWatch(options.patience, sensors.workers)
+        self._search = Search(self._user_code, options.patience, trends, clock)
+        self._unexplained = Unexplained(options.patience, trends, self._search, memory)
+        self._tracked: dict[str, _Tracked] = {}
+        self._reviewed_at = self._validations = 0
+        self._has_seen_growth = False
+
+    def census(self, every_graph: bool = False) -> Census:
+        return Census(self._roots(), self._user_code, every_graph)
+
+    def review(self, review: Review) -> Verdict:
+        progress = review.progress
+        roots = replace(self._roots(), library=self._search.library.roots())
+        self._has_seen_growth |= bool(review.rising or self._tracked or review.is_urgent or review.is_post_mortem)
+        census = Census(roots, self._user_code, is_light=not self._has_seen_growth)
+        validations = progress.validations - self._validations + bool(review.validation_batches)
+        interval = Interval(self._reviewed_at, progress.step, validations)
+        self._reviewed_at, self._validations = progress.step, progress.validations
+
+        suspects = self._holders.suspects(census, roots, interval, self._search.growth_began)
+        if review.validation_batches:
+            suspects = [_per_validation_batch(suspect, review.validation_batches) for suspect in suspects]
+        suspects += self._workers.suspects(census, progress.step, may_read=not progress.ended)
+        suspects += self._unreachable_suspects(census, review, suspects)
+        self._tracked = {suspect.key: self._track(suspect, progress) for suspect in suspects if not suspect.is_excused}
+
+        verdict = Verdict(has_suspects=bool(self._tracked), wants_attention=self._search.is_busy)
+        for suspect in suspects:
+            if not suspect.is_excused:
+                self._judge(suspect, review, verdict)
+        for finding in self._unexplained.findings(census, review, suspects, self._holders.net_changes, verdict):
+            if not self._options.ignores(finding.culprit):
+                verdict.findings.setdefault(key_of(finding), rules.suspected(finding, self._options.max_growth))
+        if review.pressure:
+            self._spend_budget(review.pressure, census, review, suspects, verdict)
+        return verdict
+
+    def without_census(self, review: Review) -> Verdict:
+        """The budget holds even when the diagnosis has failed, unless the growth might be an ignored culprit's."""
+        verdict = Verdict()
+        if review.pressure and not self._options.ignore:
+            self._blame_no_one(review.pressure, None, review, verdict)
+        return verdict
+
+    def _track(self, suspect: Suspect, progress: Progress) -> _Tracked:
+        known = self._tracked.get(suspect.key)
+        return known if known and known.streak is suspect.streak else _Tracked(suspect.streak, progress.updates)
+
+    def _diagnosis(self, suspect: Suspect) -> Diagnosis | None:
+        if suspect.is_excused:
+            return None
+        tracked = self._tracked[suspect.key]
+        diagnosis = tracked.diagnosis or suspect.describe()
+        if not suspect.streak.is_young:
+            tracked.diagnosis = diagnosis
+        return None if diagnosis is None or self._options.ignores(diagnosis.finding.culprit) else diagnosis
+
+    def _unreachable_suspects(self, census: Census, review: Review, suspects: Sequence[Suspect]) -> list[Suspect]:
+        # A search takes a tenth of a second, and the interpreter's own warm-up is not worth one.
+        growths = {
+            name: growth
+            for name, growth in rules.telling(review.rising).items()
+            if growth.total >= _SEARCHED_SHARE * MEASURES[name].least_total
+        }
+        if review.pressure:
+            growths[review.pressure.measure] = review.pressure.growth
+        known = [rules.weighed(one, self._track(one, review.progress).diagnosis) for one in suspects]
+        unexplained = (review.is_exhaustive and not suspects) or any(
+            not review.has_cycles and not rules.explains(known, name, growth, _WHOLE_SHARE)
+            for name, growth in growths.items()
+        )
+        if not review.has_cycles and not any(suspect.is_underweighed for suspect in suspects):
+            tensors = review.rising.get("tensors")
+            unexplained |= "stale_nodes" in review.rising
+            unexplained |= bool(
+                tensors and sum(suspect.tensor_rate for suspect in suspects) < _WHOLE_SHARE * tensors.rate
+            )
+        # A proven leak may hide a smaller one.
+        has_leak = review.has_cycles or any(
+            not one.is_excused and one.streak.has_lasted(1.5 * one.steps_needed(self._options.patience))
+            for one in suspects
+        )
+        is_under_way = self._search.is_half_done or self._search.orphans.growing()
+        if review.progress.ended or not (unexplained or (has_leak and "tensors" in review.rising) or is_under_way):
+            self._search.is_busy = False
+        else:
+            urgent = unexplained and (review.is_urgent or review.is_exhaustive)
+            growths = {**review.rising, **growths}
+            self._search.search(census, review.progress, growths, unexplained, urgent)
+            self._workers.skip_to_now()
+        return self._search.suspects(Evidence(census.files, self._timeline, review.functions_seen, unexplained))
+
+    def _judge(self, suspect: Suspect, review: Review, verdict: Verdict) -> None:
+        streak, progress, patience = suspect.streak, review.progress, self._options.patience
+        tracked, needed = self._tracked[suspect.key], suspect.steps_needed(patience)
+        if tracked.is_confirmed:
+            return
+        pressure = None if review.validation_batches else self._own_pressure(suspect, progress, verdict)
+        if not pressure and self._will_fit(suspect):
+            return
+        rests_until = streak.last_rise + streak.pause_allowed
+        if review.rising and not streak.last_gain and rests_until > progress.step:
+            # If it has filled up, whatever still grows then is something else.
+            verdict.look_at(rests_until)
+        if progress.last_epoch_end >= streak.first_seen:
+            tracked.epoch_seen_at = min(tracked.epoch_seen_at, progress.step)
+        has_lasted = streak.has_lasted(needed)
+        if not (has_lasted or pressure or (review.is_post_mortem and streak.last_gain and streak.rises > 1)):
+            if suspect.longest_released < 0:
+                verdict.wants_attention |= streak.is_young and bool(streak.last_gain)
+                verdict.watches_validation |= streak.phase == "validation"
+            if streak.since + needed > progress.step:
+                verdict.look_at(streak.since + needed)
+            return
+        if (diagnosis := self._diagnosis(suspect)) is None:
+            return
+        finding = self._with_process_rate(diagnosis.finding, suspect, review)
+        updates = progress.updates - tracked.updates_at_start
+        if pressure or (
+            has_lasted
+            and rules.graph_is_confirmed(suspect, diagnosis, progress, patience, updates, tracked.epoch_seen_at)
+        ):
+            tracked.is_confirmed = True
+            confirmed = rules.over_budget(finding, pressure) if pressure else replace(finding, confirmed=True)
+            verdict.findings[suspect.key] = confirmed
+            return
+        longest_wait = rules.PATIENCES_PER_EPOCH * patience
+        if not review.is_post_mortem:
+            rule = rules.graph_rule(diagnosis, progress, patience)
+            finding = rules.suspected(finding, self._options.max_growth, rule)
+        verdict.findings[suspect.key] = finding
+        verdict.longest_pause = max(verdict.longest_pause, streak.pause_allowed)
+        if finding.kind == "retained_graph":
+            verdict.awaits_epoch_end |= tracked.epoch_seen_at == math.inf
+            if tracked.epoch_seen_at == progress.step:
+                verdict.look_at(progress.step + 1)
+            if streak.since + longest_wait > progress.step:
+                verdict.look_at(streak.since + longest_wait)
+
+    def _will_fit(self, suspect: Suspect) -> bool:
+        if suspect.steps_to_full == math.inf:
+            return False
+        on_gpu = suspect.gpu_rate > 0
+        return suspect.rate_on(on_gpu) * suspect.steps_to_full < (self._memory.headroom(on_gpu) or math.inf)
+
+    def _with_process_rate(self, finding: Finding, suspect: Suspect, review: Review) -> Finding:
+        """A sole holder on the host answers for what it costs beyond its own weight."""
+        others = [
+            tracked for key, tracked in self._tracked.items() if key != suspect.key and not tracked.streak.is_young
+        ]
+        if others or finding.device != "cpu" or suspect.is_in_workers:
+            return finding
+        heap, resident = review.rising.get("host_heap"), review.rising.get("anonymous")
+        if (
+            heap
+            and suspect.is_underweighed
+            and finding.kind == "host_growth"
+            and heap.rate > 2 * finding.bytes_per_step
+        ):
+            note = f"With the native memory behind it, the heap grows by {units.size(heap.rate)} a step."
+            finding = replace(finding, bytes_per_step=heap.rate, notes=(*finding.notes, note))
+        if resident and resident.rate > 4 * max(finding.bytes_per_step, heap.rate if heap else 0):
+            note = f"Resident memory grows faster, by {units.size(resident.rate)} a step, as the heap fragments."
+            steps = steps_to_oom(self._memory.headroom(on_gpu=False), resident.rate)
+            finding = replace(finding, steps_to_oom=steps, notes=(*finding.notes, note))
+        return finding
+
+    def _own_pressure(self, suspect: Suspect, progress: Progress, verdict: Verdict) -> Pressure | None:
+        """The budget by the suspect's own figures. No measure shows workers, or growth into a fragmented heap."""
+        streak, rate, is_default = (
+            suspect.streak,
+            max(suspect.host_rate, suspect.gpu_rate),
+            self._options.max_growth is None,
+        )
+        if (is_default and not suspect.is_in_workers) or not streak.last_gain or rate <= 0 or progress.ended:
+            return None
+        grown, headroom = rate * streak.span, self._memory.headroom(on_gpu=False)
+        limit = self._budget.limit(grown, rate, headroom)
+        if grown < limit or streak.is_young:
+            verdict.look_at(progress.step + max(2, (limit - grown) / rate))
+            return None
+        pressure = Pressure("anonymous", Growth(rate, grown, streak.since, streak.span), limit, headroom, is_default)
+        return pressure if pressure.is_spent(1.0, progress.steps_left) else None
+
+    def _spend_budget(
+        self, pressure: Pressure, census: Census, review: Review, suspects: Sequence[Suspect], verdict: Verdict
+    ) -> None:
+        about, growth = MEASURES[pressure.measure], pressure.growth
+        growing = [
+            one for one in suspects if not one.is_in_workers and (one.streak.last_gain or not one.streak.is_young)
+        ]
+        blamable = [
+            (rules.weighed(suspect, diagnosis), diagnosis)
+            for suspect, diagnosis in zip(growing, map(self._diagnosis, growing))
+        ]
+        known = [suspect for suspect, _ in blamable]
+        if not rules.explains(known, pressure.measure, growth):
+            # A holder that has since filled up is no suspect any more, but its part of the growth is still its own.
+            if review.validation_batches or not self._holders.net_changes.cover(growth, about.on_gpu):
+                self._blame_no_one(pressure, census, review, verdict)
+            return
+        if (
+            growth.total < about.least_total
+            and 4 * sum(suspect.rate_on(about.on_gpu) for suspect in known) < growth.rate
+        ):
+            return  # Little of it is the holders', and the rest could be an allocator warming up.
+        for suspect, diagnosis in rules.overspenders(pressure, blamable, review.progress, review.batches_left):
+            finding = diagnosis.finding
+            if review.validation_batches:
+                finding = replace(finding, phase="validation", bytes_per_step=suspect.rate_on(about.on_gpu))
+            self._tracked[suspect.key].is_confirmed = True
+            verdict.findings[suspect.key] = rules.over_budget(finding, pressure)
+
+    def _blame_no_one(self, pressure: Pressure, census: Census | None, review: Review, verdict: Verdict) -> None:
+        growth, in_validation = pressure.growth, bool(review.validation_batches)
+        if review.has_cycles or growth.total < MEASURES[pressure.measure].least_total:
+            return
+        if not in_validation and self._trends.workload_grew(growth.since, review.progress.step):
+            return
+        if not in_validation and not pressure.is_default and self._trends.is_first_touch(pressure.measure, growth):
+            return
+        finding = self._unexplained.describe(pressure.measure, growth, census, review)
+        if not self._options.ignores(finding.culprit):
+            finding = replace(finding, phase="validation") if in_validation else finding
+            verdict.findings[key_of(finding)] = rules.over_budget(finding, pressure)
+
+
+def _per_validation_batch(suspect: Suspect, batches: int) -> Suspect:
+    """No training step has passed, so the suspect's own rates mean nothing."""
+    scale = suspect.streak.last_gain / batches / ((suspect.host_rate + suspect.gpu_rate) or 1)
+    return replace(suspect, host_rate=suspect.host_rate * scale, gpu_rate=suspect.gpu_rate * scale)

@@ -1,0 +1,53 @@
+"""Something that has been growing, before it is judged."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Callable
+
+from gradleak.detect.streak import Streak
+from gradleak.report.finding import Finding
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A suspect put into words, and what its source code says about whether it will let go."""
+
+    finding: Finding
+    is_unreachable: bool = False
+    """A loop through C++ holds it, so no code of the user's can free it."""
+    is_weighed: bool = False
+    """Its graph was walked, so the finding's bytes are its whole cost."""
+    host_rate: float = 0.0
+    """What that graph costs on the host."""
+    is_trimmed: bool = False
+    is_cleared_each_epoch: bool = False
+
+
+@dataclass
+class Suspect:
+    """May refer to the user's objects, so it must not outlive the review that made it."""
+
+    key: str
+    streak: Streak
+    host_rate: float
+    gpu_rate: float
+    describe: Callable[[], Diagnosis | None]
+    """Reads source and walks graphs, so it is called only when needed. None clears the suspect."""
+    tensor_rate: float = 0.0
+    is_underweighed: bool = False
+    """Its true cost may be far above its rates, as a graph's or a C extension's is."""
+    is_excused: bool = False
+    """Ignored, or kept on purpose. It explains growth, and is never reported."""
+    is_in_workers: bool = False
+    longest_released: int = -1
+    """The longest that it grew before letting go, if it ever has."""
+    steps_to_full: float = math.inf
+
+    def rate_on(self, gpu: bool) -> float:
+        return self.gpu_rate if gpu else self.host_rate
+
+    def steps_needed(self, patience: int) -> float:
+        # Censuses may have seen only half of its longest climb.
+        return max(patience, 2.5 * self.longest_released)

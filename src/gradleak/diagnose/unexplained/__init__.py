@@ -1,0 +1,1 @@
+"""Growth that no holder accounts for."""

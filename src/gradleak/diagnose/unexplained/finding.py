@@ -1,0 +1,135 @@
+"""The honest negative: which measure grows, which do not, and what that points to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gradleak import torch_private
+from gradleak.detect.trend import Growth
+from gradleak.detect.trends import MEASURES, Trends
+from gradleak.diagnose import source
+from gradleak.diagnose.unreachable.orphans import OrphanGroup
+from gradleak.heap.census import Census
+from gradleak.heap.sizes import MOST_OBJECTS
+from gradleak.report import units
+from gradleak.report.finding import Finding
+
+# The culprit, what it points to, and the fix.
+_PROFILER = (
+    "torch.profiler",
+    "A torch profiler is recording, and it buffers every event in C++ until it stops.",
+    "give the profiler a schedule, such as torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1), or stop it.",
+)
+_UNREAD_HEAP = (
+    "native memory or heap fragmentation",
+    "The C heap could not be read often enough to tell a leak in a C extension from fragmentation.",
+    "set MALLOC_MMAP_THRESHOLD_=65536 or preload jemalloc. If it goes on, `memray run --native` shows who allocates.",
+)
+_LOOK_IN_CPP = "look for saved_tensors_hooks, in-place writes and C++ extensions on branches that get no backward."
+_BY_MEASURE = {
+    "gpu_allocated": (
+        "GPU tensors held outside Python",
+        "That points to tensors which C++ holds: an extension's cache, or a graph that no Python object leads to.",
+        "call torch.cuda.memory._record_memory_history() and read a snapshot to see where they are allocated.",
+    ),
+    "gpu_reserved": (
+        "GPU fragmentation",
+        "That points to fragmentation of torch's allocator, which varying shapes cause.",
+        "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes.",
+    ),
+    "host_heap": (
+        "native memory",
+        "That points to a native cache, such as kernels kept for each new input shape, or to a leak in a C extension.",
+        "pad inputs to a few fixed shapes. If it goes on, `memray run --native` shows who allocates it.",
+    ),
+    "python": (
+        "Python objects held by a library",
+        "That points to objects which a library or another thread keeps.",
+        "compare two tracemalloc snapshots to see which line allocates them.",
+    ),
+    "anonymous": (
+        "heap fragmentation",
+        "That points to fragmentation of the heap, or to memory that a library maps for itself.",
+        "set MALLOC_MMAP_THRESHOLD_=65536 or preload jemalloc, and avoid keeping small tensors between large ones.",
+    ),
+}
+
+
+def no_holder_finding(
+    measure: str,
+    growth: Growth,
+    rising: Mapping[str, Growth],
+    trends: Trends,
+    census: Census | None,
+    groups: Sequence[OrphanGroup],
+    gpu: str,
+) -> Finding:
+    on_gpu, title = MEASURES[measure].on_gpu, MEASURES[measure].title
+    kind = "tensor_growth" if on_gpu else "host_growth"
+    culprit, points_to, fix = _BY_MEASURE[measure]
+    measured = [name for name in MEASURES if name != measure and trends.floors[name].at(0)]
+    flat = [MEASURES[name].title for name in measured if name not in rising]
+    if measure == "anonymous" and "host_heap" not in rising:
+        # A heap that is slow to read shows no trend, whatever it does.
+        heap_rate = trends.rate_during("host_heap", growth)
+        if heap_rate is None or 4 * heap_rate >= growth.rate:
+            culprit, points_to, fix = _UNREAD_HEAP if heap_rate is None else _BY_MEASURE["host_heap"]
+            flat = [name for name in flat if name != MEASURES["host_heap"].title]
+    files = census.files if census else ()
+    site = None
+    group = max(groups, key=lambda one: one.per_step().bytes, default=None)
+    if not on_gpu and torch_private.profiler_is_recording():
+        culprit, points_to, fix = _PROFILER
+        site = source.best(source.sites(files, "rofil"), _starts_profiler)
+    elif group is not None and group.per_step().bytes >= growth.rate / 10:
+        kind = "tensor_growth" if group.sort in ("plain", "leaf") else "retained_graph"
+        culprit, points_to, fix = _about_orphans(group)
+    elif "stale_nodes" in rising:
+        kind, culprit = "retained_graph", "graphs held outside Python"
+        points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
+        fix = _LOOK_IN_CPP
+    also = [one.title for name, one in MEASURES.items() if name in rising and name != measure]
+    notes = [
+        f"Growing by {units.size(growth.rate)} a step: {title}."
+        + (f" Also growing: {', '.join(also)}." if also else "")
+        + (f" Not growing: {', '.join(flat)}." if flat else ""),
+        points_to,
+    ]
+    if census is None:
+        notes.append("The search for a holder failed.")
+    elif not census.is_complete:
+        notes.append(f"The census stopped at its bound of {MOST_OBJECTS:,} objects, so it may have missed the holder.")
+    return Finding(
+        kind=kind,
+        culprit=culprit,
+        summary=f"Memory grows, and no holder was found: suspect {culprit}",
+        location=site.location if site else None,
+        source=site.text if site else None,
+        device=gpu if on_gpu else "cpu",
+        bytes_per_step=growth.rate,
+        notes=tuple(notes),
+        fix=fix,
+    )
+
+
+def _starts_profiler(site: source.Site) -> bool:
+    return any(name in ("profile", "PyTorchProfiler") for name, _ in site.calls())
+
+
+def _about_orphans(group: OrphanGroup) -> tuple[str, str, str]:
+    left = f"Each step leaves {units.counted(group.per_step().tensors, 'tensor')} that no path of yours reaches."
+    found = group.holders
+    holders = " in a ".join(found.holders)
+    if found.is_cycle:
+        return (
+            "a Python reference cycle",
+            f"{left} One is in a {holders}, which is part of a reference cycle that Python collects too rarely.",
+            "break the cycle, with a weakref or by clearing the reference when the step ends.",
+        )
+    if holders:
+        return "tensors held by a library", f"{left} One is in a {holders}.", "detach and bound what you pass to it."
+    return (
+        "tensors held by C++",
+        f"{left} No Python object holds the one that was traced.",
+        _LOOK_IN_CPP,
+    )

@@ -1,0 +1,101 @@
+"""Decides when growth that no suspect accounts for deserves a finding of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from gradleak.detect.trend import Growth
+from gradleak.detect.trends import MEASURES, Trends
+from gradleak.diagnose import rules
+from gradleak.diagnose.holders.changes import NetChanges
+from gradleak.diagnose.review import Review, Verdict
+from gradleak.diagnose.suspect import Suspect
+from gradleak.diagnose.unexplained.finding import no_holder_finding
+from gradleak.diagnose.unreachable.orphans import OrphanGroup
+from gradleak.diagnose.unreachable.search import Search
+from gradleak.heap.census import Census
+from gradleak.measure.memory import Memory
+from gradleak.report.finding import Finding
+
+_SLOWEST_SHARE = 0.3
+_PAST_WAVERING = 1.25
+
+
+def key_of(finding: Finding) -> str:
+    return f"no holder on {finding.device}"
+
+
+class Unexplained:
+    def __init__(self, patience: int, trends: Trends, search: Search, memory: Memory) -> None:
+        self._patience, self._trends, self._search, self._memory = patience, trends, search, memory
+        self._fastest: dict[str, Growth] = {}
+        self._findings: dict[str, Finding] = {}
+        self._graphs_grew_at = 0
+        self._levels: dict[str, tuple[int, float]] = {}
+        """For each sort of orphan, the step and the count of the first scan since a holder of graphs last grew."""
+
+    def describe(self, measure: str, growth: Growth, census: Census | None, review: Review) -> Finding:
+        groups = self._search.orphans.growing() if census else ()
+        return no_holder_finding(measure, growth, review.rising, self._trends, census, groups, self._memory.device)
+
+    def findings(
+        self, census: Census, review: Review, suspects: Sequence[Suspect], net_changes: NetChanges, verdict: Verdict
+    ) -> Iterator[Finding]:
+        step = review.progress.step
+        earlier, self._findings = self._findings, {}
+        if any(suspect.is_underweighed for suspect in suspects):
+            self._graphs_grew_at = step
+        for name, growth in rules.telling(review.rising).items():
+            # A holder that has gained once or twice is no reason to withdraw a finding.
+            known = [suspect for suspect in suspects if not (name in earlier and suspect.streak.is_young)]
+            if review.has_cycles or rules.explains(known, name, growth) or self._is_benign(name, growth, step):
+                continue
+            if net_changes.cover(growth, MEASURES[name].on_gpu):
+                continue
+            missing = MEASURES[name].least_total - growth.total
+            due = max(growth.since + self._patience, step + missing / growth.rate)
+            # A measure that is seldom read may still show what a holder of graphs added before it was full.
+            is_a_holders = growth.until - growth.span < self._graphs_grew_at
+            is_outdated = review.progress.ended or net_changes.outdate(growth) or is_a_holders
+            is_searched = self._search.searches_since(growth.since) >= 2 and not self._search.is_busy
+            if name in earlier or (due <= step and is_searched and not is_outdated):
+                self._findings[name] = earlier.get(name) or self.describe(name, growth, census, review)
+                yield self._findings[name]
+            else:
+                verdict.look_at(max(due, step + self._patience / 4, step + (step - growth.since) / 4))
+        if not self._findings and not review.has_cycles:
+            yield from self._groups(census, review, suspects, earlier)
+
+    def _is_benign(self, name: str, growth: Growth, step: int) -> bool:
+        fastest = self._fastest.get(name)
+        if fastest is None or growth.rate > fastest.rate or growth.since > fastest.until:
+            fastest = self._fastest[name] = growth
+        # A cache that is filling up slows down, and then shows only in ever longer windows.
+        is_fading = growth.rate < _SLOWEST_SHARE * fastest.rate or step - growth.until > 4 * growth.span
+        return is_fading or self._trends.is_first_touch(name, growth) or self._trends.workload_grew(growth.since, step)
+
+    def _groups(
+        self, census: Census, review: Review, suspects: Sequence[Suspect], earlier: dict[str, Finding]
+    ) -> Iterator[Finding]:
+        """Orphans that pile up are evidence enough where no measure shows them."""
+        for group in self._search.orphans.growing():
+            assert group.streak is not None
+            if self._levels.get(group.sort, (0, 0))[0] <= self._graphs_grew_at:
+                self._levels[group.sort] = self._search.orphans.scanned_at, group.size.tensors
+            rate, measure = group.per_step(), "gpu_allocated" if group.gpu else "host_heap"
+            growth = Growth(rate.gpu_bytes or rate.bytes, rate.bytes * group.streak.span, group.streak.since, 0)
+            is_large = review.is_exhaustive or growth.total >= MEASURES[measure].least_total
+            is_current = group.streak.last_rise == review.progress.step and not review.progress.ended
+            if not is_large or not group.streak.has_lasted(self._patience) or rules.explains(suspects, measure, growth):
+                continue
+            is_its_own = self._graphs_grew_at < group.streak.first_seen or self._has_outgrown_graphs(group, review)
+            if group.sort in earlier or (is_current and is_its_own):
+                self._findings[group.sort] = earlier.get(group.sort) or self.describe(measure, growth, census, review)
+                yield self._findings[group.sort]
+                return
+
+    def _has_outgrown_graphs(self, group: OrphanGroup, review: Review) -> bool:
+        """What a window's graphs have saved looks like orphans, and their number wavers once it is full."""
+        count = review.rising.get("tensors")
+        has_risen_since = count is not None and count.until - count.span >= self._graphs_grew_at + self._patience
+        return has_risen_since and group.size.tensors > _PAST_WAVERING * self._levels[group.sort][1]

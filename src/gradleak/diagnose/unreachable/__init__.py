@@ -1,0 +1,1 @@
+"""Tensors that no path from the user's objects reaches."""

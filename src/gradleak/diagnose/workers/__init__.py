@@ -1,0 +1,1 @@
+"""Memory that grows inside loader workers."""

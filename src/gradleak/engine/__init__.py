@@ -1,0 +1,1 @@
+"""Takes one batch through the stages: measure, detect, diagnose."""

@@ -1,0 +1,314 @@
+"""One step through the stages: measure, detect, diagnose. A Session drives this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from gradleak import torch_private
+from gradleak.clock import Clock
+from gradleak.detect.budget import Budget, Pressure, steps_to_oom
+from gradleak.detect.progress import Progress
+from gradleak.detect.schedule import Schedule
+from gradleak.detect.timeline import Timeline
+from gradleak.detect.trends import Trends
+from gradleak.diagnose import out_of_memory
+from gradleak.diagnose.cycles.watch import CycleWatch
+from gradleak.diagnose.review import Review, Verdict
+from gradleak.diagnose.reviewer import Reviewer
+from gradleak.engine.sampler import Sampler
+from gradleak.faults import Faults
+from gradleak.heap.collector import collector_paused
+from gradleak.loop import Loop
+from gradleak.measure.sensors import Sensors
+from gradleak.measure.workers import has_workers
+from gradleak.messages import say
+from gradleak.options import Options
+from gradleak.report import tags
+from gradleak.report.finding import Finding
+from gradleak.report.findings import Findings
+from gradleak.report.history import History
+from gradleak.report.report import Report
+
+_MOST_FUNCTIONS_CHARTED = 32
+_MOST_SKIPPED = 4
+_EVIDENCE_STEPS = 6
+_HOOKS_THAT_PILE_UP = 3
+# After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
+_PRESSURE_BACK_OFF = 1.25
+
+
+@contextmanager
+def _looking() -> Iterator[None]:
+    with collector_paused(), torch_private.no_overrides():
+        yield
+
+
+class Engine:
+    """`reaction_steps` is how many steps a halt may take to reach every rank."""
+
+    def __init__(
+        self, options: Options, loop: Loop, faults: Faults, sensors: Sensors, clock: Clock, reaction_steps: int = 0
+    ) -> None:
+        self.progress = Progress(loop.phase)
+        self.is_exhaustive = False
+        """Search as hard as possible at every review, whatever it costs."""
+        self.history = History()
+        self.findings = Findings(self._completed)
+        self.sampler = Sampler(loop.device(), options.patience, sensors, clock, faults)
+        self._options, self._faults, self._refresh = options, faults, loop.update_progress
+        self._new_budget = partial(Budget, options.max_growth, self.sampler.memory.headroom, reaction_steps)
+        self._trends, self._budget = Trends(), self._new_budget()
+        self._schedule = Schedule(options.patience)
+        self._timeline = Timeline(self.sampler.graph.boundary if self.sampler.graph else 0)
+        self._reviewer = Reviewer(
+            options, loop.roots, self._timeline, self._trends, self._budget, self.sampler.memory, sensors, clock
+        )
+        self._cycles = CycleWatch(options, self._timeline, partial(self._reviewer.census, every_graph=True))
+        self._verdict = Verdict()
+        self._has_met_cap = False
+        self._charted_functions: dict[str, str] = {}
+        self._batches_since_review = self._reviewed_at = self._skipped = self._hooks_at_review = 0
+        self._answered_growth: dict[str, float] = {}
+        self._validation: _Validation | None = None
+        self._epoch_end: int | None = None
+
+    def repeats(self, position: int) -> bool:
+        """Finish a batch that is not logged, if it needs no whole sample. Or else call `step`."""
+        fast_path = self.sampler.fast_path
+        try:
+            if fast_path is None or not fast_path.goes_on():
+                return False
+            self.progress.step += 1
+            self.history.add(sample := {**fast_path.sample, "position": position})
+            if fast_path.follow is not None:
+                self._trends.add(self.progress.step, sample)
+        except Exception:
+            return False  # `step` meets the fault again, and reports it.
+        return True
+
+    def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
+        """Finish a batch with a whole sample, and return that."""
+        self._end_fast_path()
+        if self._epoch_end is not None:
+            # Only now have the hooks on both sides of the epoch's end had their chance to clear a holder.
+            self.progress.last_epoch_end, self._epoch_end = self._epoch_end, None
+            if self._verdict.awaits_epoch_end:
+                self._schedule.hurry(self.progress.step + 1)
+        step = self.progress.step = self.progress.step + 1
+        self._batches_since_review += 1
+        sample = self._take_sample(step, batch, position, is_logged)
+        self._judge_sample(step, sample)
+        longest = 0 if self._cycles.findings or self.is_exhaustive else self._schedule.next_look(step) - step - 1
+        self.sampler.start_fast_path(sample, longest, self._verdict.is_empty, self._calm_levels)
+        return sample
+
+    def epoch_ended(self) -> None:
+        self._end_fast_path()
+        self._epoch_end = self.progress.step
+
+    def validation_started(self) -> None:
+        self._end_fast_path()
+        count = self.progress.validations + 1
+        # A census on each side shows what validation alone adds. The first few get one, then every doubling.
+        is_wanted = self._verdict.wants_attention or self._verdict.watches_validation
+        is_bracketed = count <= 3 or count & (count - 1) == 0 or is_wanted
+        if is_bracketed and self._batches_since_review:
+            self._review()
+        self._validation = _Validation(self._new_budget(), is_bracketed)
+
+    def validation_step(self, batches_left: float) -> None:
+        if (validation := self._validation) is None:
+            return
+        validation.batches += 1
+        self._batches_since_review += 1
+        sample = self.sampler.memory.read(self.progress.step_seconds, logged=False)
+        validation.trends.add(validation.batches, sample)
+        if pressure := validation.budget.pressure(sample, validation.trends):
+            self._answer(pressure, validation.batches, batches_left)
+
+    def validation_ended(self) -> None:
+        validation, self._validation = self._validation, None
+        self.progress.validations += 1
+        if validation is not None and validation.is_bracketed:
+            self._review()
+        self.sampler.resume()
+
+    def finish(self) -> None:
+        """A last review withdraws what has been released since the one before."""
+        self.progress.ended = True
+        if self._verdict.has_suspects or self.findings.has_suspects():
+            self._review()
+
+    def fill(self, report: Report) -> None:
+        """Put in what is known now."""
+        report.findings = self.findings.findings()
+
+    def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
+        self._review(is_post_mortem=True)
+        on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
+        leaks = [one for one in self.findings.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
+        verdict = out_of_memory.growth_verdict(self._trends, self.progress.step, on_gpu, bool(leaks))
+        with _looking():
+            return (verdict, *out_of_memory.largest_holders(self._reviewer.census(), on_gpu))
+
+    def close(self) -> None:
+        self.sampler.memory.close()
+
+    def _calm_levels(self) -> dict[str, float] | None:
+        levels = self.sampler.memory.levels()
+        return None if self._budget.climbers(levels) else levels
+
+    def _end_fast_path(self) -> None:
+        if fast_path := self.sampler.end_fast_path():
+            self._batches_since_review += fast_path.batches
+            if fast_path.follow is None:
+                self._trends.hold(fast_path.sample, fast_path.batches)
+            began = self.progress.step - fast_path.batches
+            for batches in range(1, fast_path.batches + 1):
+                self._timeline.add(began + batches, fast_path.boundary_after(batches))
+
+    def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
+        progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
+        sample = sampler.finish_batch(batch, is_logged, is_review=step >= self._schedule.due)
+        progress.step_seconds = self.sampler.step_seconds
+        self._trends.add(step, sample)
+        has_functions = self._charted_functions or sampler.live_functions or (graph and graph.functions_seen)
+        if has_functions:
+            self._add_function_counts(sample)
+        sample["position"] = position
+        self.history.add(sample)
+        if graph is not None:
+            self._timeline.add(step, graph.boundary)
+            if graph.capped and not self._has_met_cap:
+                self._has_met_cap = True
+                say(f"gradleak: the graph is too deep to walk safely, so from step {step} its counts are lower bounds.")
+            for name in self._cycles.see(sampler.live_functions) if has_functions else ():
+                self._faults.run("the diagnosis", self._attend_function, name)
+        return sample
+
+    def _judge_sample(self, step: int, sample: dict[str, float]) -> None:
+        if step % self._schedule.short_gap == 0:
+            rising = self._trends.rising(math.ceil(self._options.patience / 2))
+            self._schedule.see_trends(step, rising, self.findings.has_suspects())
+        if (pressure := self._budget.pressure(sample, self._trends)) is not None:
+            self._refresh(self.progress)
+            if self._answer(pressure, step, self.progress.steps_left):
+                return
+        # A census allocates enough to set off the collector, which would erase the cycles of the first steps.
+        if step >= self._schedule.due and not (step <= _EVIDENCE_STEPS and self._cycles.is_gathering_evidence()):
+            if self._can_skip_census():
+                self._skipped += 1
+                self._schedule.census_taken(step, has_suspects=False)
+            else:
+                self._review()
+
+    def _add_function_counts(self, sample: dict[str, float]) -> None:
+        live, charted = self.sampler.live_functions, self._charted_functions
+        seen = self.sampler.graph.functions_seen if self.sampler.graph else set()
+        if not (charted.keys() >= live.keys() and charted.keys() >= seen):
+            for name in sorted((live.keys() | seen) - charted.keys())[: _MOST_FUNCTIONS_CHARTED - len(charted)]:
+                charted[name] = tags.FUNCTIONS + name
+        for name, tag in charted.items():
+            sample[tag] = live.get(name, 0)
+
+    def _attend_function(self, name: str) -> None:
+        with _looking():
+            self._cycles.attend(name, self.progress.step)
+        found = {key: one for key, one in self._cycles.findings.items() if not self._options.ignores(one.culprit)}
+        self.findings.update("cycles", self._in_phase(found), self.progress.step)
+
+    def _can_skip_census(self) -> bool:
+        """The first census is the baseline. Later ones are for growth, which workers could have unseen."""
+        is_quiet = self._verdict.is_empty and not self.is_exhaustive and not self.findings.has_suspects()
+        if not (self._reviewed_at and is_quiet) or self._skipped >= _MOST_SKIPPED or has_workers():
+            return False
+        # A hook weighs too little to show in any measure.
+        if torch_private.hooks_ever_registered() - self._hooks_at_review >= _HOOKS_THAT_PILE_UP:
+            return False
+        return self._trends.was_flat(self._reviewed_at, self.progress.step)
+
+    def _answer(self, pressure: Pressure, now: int, batches_left: float) -> bool:
+        """Hold a review if the pressure calls for one. It takes two, both inside the growth, to see who gains."""
+        growth = pressure.growth
+        if self._batches_since_review > now - growth.since:
+            self._review(is_urgent=True)
+            return True
+        answered = self._answered_growth if self._validation is None else self._validation.answered_growth
+        last = answered.get(pressure.measure, 0)
+        if last <= growth.total < _PRESSURE_BACK_OFF * last or not pressure.is_spent(1.0, batches_left):
+            return False
+        answered[pressure.measure] = growth.total
+        self._review(is_urgent=True, pressure=pressure, batches_left=batches_left)
+        return True
+
+    def _review(
+        self,
+        is_urgent: bool = False,
+        pressure: Pressure | None = None,
+        batches_left: float = math.inf,
+        is_post_mortem: bool = False,
+    ) -> None:
+        progress, graph = self.progress, self.sampler.graph
+        self._end_fast_path()
+        self._refresh(progress)
+        review = Review(
+            progress,
+            self._trends.rising(math.ceil(self._options.patience / 2)),
+            frozenset(graph.functions_seen if graph else ()) | self._charted_functions.keys(),
+            has_cycles=any(not finding.repaired for finding in self._cycles.findings.values()),
+            pressure=pressure,
+            validation_batches=self._batches_since_review if self._validation else 0,
+            batches_left=batches_left,
+            is_urgent=is_urgent,
+            is_post_mortem=is_post_mortem,
+            is_exhaustive=self.is_exhaustive,
+        )
+        self._batches_since_review, self._skipped, self._reviewed_at = 0, 0, progress.step
+        self._hooks_at_review = torch_private.hooks_ever_registered()
+        with _looking():
+            verdict = self._faults.run("the diagnosis", self._reviewer.review, review)
+        if verdict is None:
+            verdict = self._reviewer.without_census(review)
+        self._verdict = verdict
+        if verdict.is_empty:
+            self.sampler.memory.recount_python()
+        self.findings.update("reviews", self._in_phase(verdict.findings), progress.step)
+        self._schedule.census_taken(progress.step, verdict.wants_attention or self.is_exhaustive)
+        self._schedule.hurry(verdict.next_look)
+        # The last review can withdraw a suspect only if the one before leaves time to see it rest.
+        if 0 < verdict.longest_pause < progress.steps_left:
+            self._schedule.hurry(progress.step + progress.steps_left - verdict.longest_pause)
+
+    def _in_phase(self, findings: dict[str, Finding]) -> dict[str, Finding]:
+        phase = self.progress.phase
+        return findings if phase == "training" else {key: replace(one, phase=phase) for key, one in findings.items()}
+
+    def _completed(self, finding: Finding) -> Finding:
+        if pattern := self._options.near_miss(finding.culprit):
+            note = f"ignore={pattern!r} does not match it. If it is meant to grow, pass {finding.culprit!r}."
+            finding = replace(finding, notes=(*finding.notes, note))
+        return self._with_forecast(finding)
+
+    def _with_forecast(self, finding: Finding) -> Finding:
+        if finding.repaired:
+            return finding
+        steps = finding.steps_to_oom
+        if steps is None:
+            steps = steps_to_oom(self.sampler.memory.headroom(finding.device != "cpu"), finding.bytes_per_step)
+        seconds = None if steps is None or not self.progress.step_seconds else steps * self.progress.step_seconds
+        return replace(finding, steps_to_oom=steps, seconds_to_oom=seconds)
+
+
+class _Validation:
+    """One validation run inside `fit`. It has a budget of its own, as it may exhaust memory before it ends."""
+
+    def __init__(self, budget: Budget, is_bracketed: bool) -> None:
+        self.budget = budget
+        self.is_bracketed = is_bracketed
+        self.trends = Trends()
+        self.batches = 0
+        self.answered_growth: dict[str, float] = {}

@@ -1,0 +1,1 @@
+"""Walks, marks and counts autograd nodes, within the depth cap."""

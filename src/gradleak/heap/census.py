@@ -1,0 +1,254 @@
+"""The census: every path that leads out from the user's objects, and the memory at the end of each."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import types
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradleak import torch_private
+from gradleak.diagnose.concordance import Concordance
+from gradleak.diagnose.source import Running, files_of
+from gradleak.heap import objects
+from gradleak.heap.objects import SCALARS, Category, Edge, Link, Shape
+from gradleak.heap.sizes import Holding, Sizer
+from gradleak.heap.user_code import UserCode
+
+# Items of a longer container get no path of their own: the container is their holder.
+_NAMED_ITEMS = 32
+_NAMED_LIBRARY_OBJECTS = 2
+_MOST_PLACES = 12_000
+_DEEPEST_PATH = 14
+_LONG_TEXT = 1024
+_EMPTIES = frozenset(map(id, (dict, list, tuple, set, deque, OrderedDict)))
+
+
+@dataclass
+class Roots:
+    """Where a census starts."""
+
+    own: Mapping[str, object]
+    """The user's objects, under the names that the user knows them by."""
+    framework: Mapping[str, object] = field(default_factory=dict)
+    """Searched last, so that anything which has a name of the user's is found under that."""
+    internals: Mapping[str, object] = field(default_factory=dict)
+    """Likewise, but only once something grows. Before Python 3.13, an object whose `__dict__` has been read is slower
+    for good, which for a Trainer's parts costs 30 microseconds a step."""
+    variables: Mapping[str, object] = field(default_factory=dict)
+    """Locals of the calling code, searched with its globals."""
+    running: tuple[Running, ...] = ()
+    """Where that code stands, innermost first."""
+    library: Mapping[str, object] = field(default_factory=dict)
+    """Globals of libraries that were seen to grow. Each is one holder."""
+    modules: tuple[str, ...] = ()
+    """Modules whose packages count as the user's even if they are installed."""
+    kept_on_purpose: tuple[str, ...] = ()
+    """Paths that grow by the framework's design."""
+
+
+class Place(Holding):
+    """An object that has a path. Its size leaves out what has a longer path of its own."""
+
+    __slots__ = ("depth", "is_item", "item_depth", "name", "obj", "parent", "path")
+
+    def __init__(self, path: str, obj: object, parent: Place | None, name: str | None, is_item: bool = False) -> None:
+        super().__init__()
+        self.path, self.obj, self.parent, self.name, self.is_item = path, obj, parent, name, is_item
+        self.depth: int = parent.depth + 1 if parent else 0
+        is_data = is_item and parent is not None and not issubclass(type(parent.obj), torch.nn.Module)
+        self.item_depth: int = parent.item_depth + is_data if parent else 0
+
+    def is_in(self, places: Container[Place]) -> bool:
+        return any(one in places for one in self.ancestry())
+
+    def ancestry(self) -> Iterator[Place]:
+        """This place, and then each one above it."""
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.parent
+
+
+class Census:
+    """Holds the user's objects, so it must not outlive the review that took it."""
+
+    def __init__(self, roots: Roots, user_code: UserCode, every_graph: bool = False, is_light: bool = False) -> None:
+        """A light census leaves out `roots.internals`."""
+        self.places: dict[str, Place] = {}
+        """Parents come before their children."""
+        self.files = dict.fromkeys(one.file for one in roots.running)
+        """The user's source files that were met on the way."""
+        self.code = Concordance(self.files)
+        self.running = roots.running
+        self.sizer = Sizer(every_graph)
+        self._user_code = user_code
+        self._queue: deque[Place] = deque()
+        self._library_internals: deque[Place] = deque()
+        self._unnamed: list[tuple[object, Place]] = []
+        self._owned: dict[int, bool] = {}
+        self._namespaces: set[int] = set()
+        self._classes: list[type] = []
+        self._globals: list[dict[str, Any]] = []
+        with torch_private.no_overrides():
+            self._take(roots, is_light)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.sizer.is_exhausted
+
+    def _take(self, roots: Roots, is_light: bool) -> None:
+        for name, obj in roots.own.items():
+            self._add_root(name, obj, self._queue)
+        last: deque[Place] = deque()
+        for name, obj in roots.framework.items():
+            self._add_root(name, obj, last)
+        for name, obj in roots.internals.items():
+            if is_light:
+                self.sizer.seen[id(obj)] = obj
+            else:
+                self._add_root(name, obj, last)
+        self._drain(self._queue)
+        for name, obj in roots.variables.items():
+            self._add_root(name, obj, self._queue)
+        self._drain(self._queue)
+        self._globals += self._user_code.namespaces()
+        while (self._classes or self._globals or self._library_internals) and self.is_complete:
+            self._add_classes_and_globals()
+            self._drain(self._queue)
+            self._queue, self._library_internals = self._library_internals, deque()
+            self._drain(self._queue)
+        self._weigh_unnamed()
+        self._library_internals = self._queue = last
+        self._drain(last)
+        whole: deque[Place] = deque()
+        for name, obj in roots.library.items():
+            self._add_root(name, obj, whole)
+        self._unnamed += [(place.obj, place) for place in whole]
+        self._weigh_unnamed()
+
+    def _add_root(self, path: str, obj: object, queue: deque[Place]) -> None:
+        if id(type(obj)) not in SCALARS and id(obj) not in self.sizer.seen and path not in self.places:
+            self.sizer.seen[id(obj)] = obj
+            name = path.rpartition(".")[2]
+            self.places[path] = Place(path, obj, None, name if name.isidentifier() else None)
+            queue.append(self.places[path])
+
+    def _add_classes_and_globals(self) -> None:
+        while self._globals or self._classes:
+            if self._classes:
+                kind = self._classes.pop()
+                prefix, variables = f"{objects.name_of(kind)}.", objects.members(kind)
+            else:
+                variables = self._globals.pop()
+                if id(variables) in self._namespaces:
+                    continue
+                self._namespaces.add(id(variables))
+                module = variables.get("__name__")
+                prefix = "" if module == "__main__" else f"{module}."
+                if type(file := variables.get("__file__")) is str:
+                    self.files[file] = None
+            for name, value in list(variables.items()):
+                if type(name) is not str or (name.startswith("__") and type(value) is not types.FunctionType):
+                    continue
+                if issubclass(type(value), type):
+                    self.is_owned(value)
+                elif type(value) in (staticmethod, classmethod):
+                    self._add_root(prefix + name, value.__func__, self._queue)
+                elif type(value) is not types.FunctionType or self._user_code.owns_function(value):
+                    self._add_root(prefix + name, value, self._queue)
+
+    def is_owned(self, kind: type) -> bool:
+        """Whether the class is the user's. The first time, its attributes join the search."""
+        if id(kind) not in self._owned:
+            self._owned[id(kind)] = self._user_code.owns_class(kind)
+            if self._owned[id(kind)]:
+                self._classes.append(kind)
+                self.files.update(dict.fromkeys(files_of(kind)))
+                for base in objects.lineage(kind)[1:]:
+                    self.is_owned(base)
+        return self._owned[id(kind)]
+
+    def _drain(self, queue: deque[Place]) -> None:
+        """Attributes come before items, so that the many items of a data set cannot take every path."""
+        waiting: list[tuple[int, int, Place]] = []
+        order = itertools.count()
+        while (queue or waiting) and not self.sizer.is_exhausted:
+            while queue:
+                place = queue.popleft()
+                heapq.heappush(waiting, (place.item_depth, next(order), place))
+            place = heapq.heappop(waiting)[2]
+            shape = self.sizer.shapes.of(place.obj)
+            if shape.category is Category.DEAD_END or objects.is_namespace(place.obj):
+                continue
+            if shape.is_native:
+                place.capacity = objects.capacity(place.obj)
+            if self._is_one_holder(place, shape):
+                self._unnamed.append((place.obj, place))
+            else:
+                self._visit(place, shape)
+
+    def _is_one_holder(self, place: Place, shape: Shape) -> bool:
+        if id(type(place.obj)) in SCALARS or place.depth >= _DEEPEST_PATH or len(self.places) >= _MOST_PLACES:
+            return True
+        if shape.category is not Category.CONTAINER:
+            return False
+        count = objects.length(place.obj, shape)
+        if not _NAMED_LIBRARY_OBJECTS < count <= _NAMED_ITEMS:
+            return count > _NAMED_ITEMS
+        # Each item may be a figure or the like, with thousands of parts whose names mean nothing to the user.
+        newest = objects.newest_item(place.obj, shape)
+        is_object = id(type(newest)) not in SCALARS and self.sizer.shapes.of(newest).category is Category.OBJECT
+        return is_object and not self.is_owned(type(newest))
+
+    def _visit(self, place: Place, shape: Shape) -> None:
+        obj: Any = place.obj
+        self.sizer.weigh_one(obj, shape, place, place.size)
+        owned = self.is_owned(type(obj))
+        found: list[Edge] = objects.edges(obj, shape)
+        if shape.category is Category.CONTAINER:
+            found += objects.item_edges(obj, shape, _NAMED_ITEMS)
+            place.items = objects.length(obj, shape)
+            place.newest = found[-1][2] if found else None
+        elif shape.category is Category.FUNCTION and self._user_code.owns_function(obj):
+            self.files[obj.__code__.co_filename] = None
+            if id(obj.__globals__) not in self._namespaces:
+                self._globals.append(obj.__globals__)
+        seen, places = self.sizer.seen, self.places
+        children = []
+        for edge in found:
+            child = edge[2]
+            kind = id(type(child))
+            if kind in SCALARS:
+                size = child.__sizeof__() if child else 0
+                if size > _LONG_TEXT:
+                    children.append(edge)
+                else:
+                    place.size.python_bytes += size
+            elif kind not in _EMPTIES or child:
+                children.append(edge)
+        # Where one thing has two names, the public one wins.
+        for link, key, child in sorted(children, key=_is_private) if len(children) > 1 else children:
+            if id(child) in seen:
+                continue
+            seen[id(child)] = child
+            path = place.path + objects.spell(link, key)
+            if path in places:
+                self._unnamed.append((child, place))
+                continue
+            is_item = link is Link.ITEM or (type(key) is str and key.isdigit())
+            places[path] = new = Place(path, child, place, objects.variable_name(link, key), is_item)
+            (self._queue if owned or not _is_private((link, key, child)) else self._library_internals).append(new)
+
+    def _weigh_unnamed(self) -> None:
+        self.sizer.weigh_all(self._unnamed)
+        self._unnamed = []
+
+
+def _is_private(edge: Edge) -> bool:
+    return edge[0] is Link.ATTRIBUTE and edge[1][:1] == "_"

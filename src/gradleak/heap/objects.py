@@ -1,0 +1,295 @@
+"""What an object refers to, and how large it is, found without running any of its code.
+
+Everything goes through the built-in base type's own methods, so no property, `__getattr__`, `__len__`,
+`__repr__` or `__hash__` of the user's is called.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gc
+import logging
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradleak import torch_private
+
+SCALARS = frozenset(map(id, (int, float, complex, str, bytes, bytearray, bool, type(None))))
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+# Leads from these go to the whole program, and never to anything that one step adds.
+_DEAD_ENDS = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.BuiltinFunctionType,
+    weakref.ref,
+    logging.Manager,
+    argparse.ArgumentParser,
+    Enum,
+    torch.dtype,
+    torch.device,
+)
+_HEAP_TYPE = 1 << 9
+_LONGEST_KEY = 60
+_MOST_ATTRIBUTES = 2_048
+_type_field = type.__dict__
+
+
+class Link(Enum):
+    ATTRIBUTE = auto()
+    ITEM = auto()
+    CELL = auto()
+    DEFAULT = auto()
+    HIDDEN = auto()
+    """Held in a way that cannot be typed: by a generator, a cache, or another object of C's."""
+
+
+class Category(Enum):
+    DEAD_END = auto()
+    CONTAINER = auto()
+    TENSOR = auto()
+    ARRAY = auto()
+    FUNCTION = auto()
+    METHOD = auto()
+    MODULE = auto()
+    OBJECT = auto()
+
+
+Edge = tuple[Link, Any, Any]
+"""The kind of link, its key, and the object that it leads to."""
+
+
+def name_of(kind: type) -> str:
+    return _type_field["__name__"].__get__(kind)  # type: ignore[no-any-return]
+
+
+def module_of(kind: type) -> str:
+    module = _type_field["__module__"].__get__(kind)
+    return module if type(module) is str else ""
+
+
+def lineage(kind: type) -> tuple[type, ...]:
+    # A C type that nothing has used yet has neither this nor a dict.
+    return _type_field["__mro__"].__get__(kind) or ()
+
+
+def members(kind: type) -> dict[str, Any]:
+    return (_type_field["__dict__"].__get__(kind) or {}).copy()
+
+
+def is_from(kind: type, package: str) -> bool:
+    """Whether the class or one of its bases comes from `package`."""
+    return any(module_of(base).partition(".")[0] == package for base in lineage(kind))
+
+
+class Shape(NamedTuple):
+    """How to look into the instances of one class."""
+
+    category: Category
+    container: Any
+    dictionary: Any
+    slots: tuple[tuple[str, Any], ...]
+    is_native: bool
+    size: int
+
+
+class Shapes:
+    """Kept for one search only, so that it keeps no class alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Shape, type]] = {}
+
+    def of(self, obj: object) -> Shape:
+        known = self._known.get(id(type(obj)))
+        if known is None:
+            known = self._known[id(type(obj))] = _shape(type(obj)), type(obj)
+        return known[0]
+
+
+def _shape(kind: type) -> Shape:
+    container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    dictionary, slots, native = None, [], False
+    bases = lineage(kind)[:-1]
+    for base in bases:
+        fields = _type_field["__dict__"].__get__(base)
+        if dictionary is None and type(fields.get("__dict__")) in (types.GetSetDescriptorType, _SLOT):
+            dictionary = fields["__dict__"]
+        if "__slots__" in fields:
+            slots += [(name, slot) for name, slot in fields.items() if type(slot) is _SLOT]
+        is_python = _type_field["__flags__"].__get__(base) & _HEAP_TYPE
+        native |= not is_python or type(fields.get("__new__")) is types.BuiltinFunctionType
+    size = _type_field["__basicsize__"].__get__(kind) + 32
+    return Shape(_category(kind, container), container, dictionary, tuple(slots), native, size)
+
+
+_SLOT = types.MemberDescriptorType
+
+
+def _category(kind: type, container: type | None) -> Category:
+    module = module_of(kind)
+    if issubclass(kind, _DEAD_ENDS) or (module.startswith("gradleak.") and not module.startswith("gradleak.demo")):
+        return Category.DEAD_END
+    for base, category in (
+        (torch.Tensor, Category.TENSOR),
+        (torch.nn.Module, Category.MODULE),
+        (np.ndarray, Category.ARRAY),
+        (types.FunctionType, Category.FUNCTION),
+        (types.MethodType, Category.METHOD),
+    ):
+        if issubclass(kind, base):
+            return category
+    return Category.CONTAINER if container else Category.OBJECT
+
+
+def attributes(obj: object, shape: Shape) -> dict[str, Any]:
+    """The instance's own dict. Do not write to it."""
+    found = shape.dictionary.__get__(obj) if shape.dictionary is not None else None
+    return found if type(found) is dict else {}
+
+
+def edges(obj: Any, shape: Shape) -> list[Edge]:
+    """All that `obj` refers to, but for the items of a container."""
+    category = shape.category
+    if category is Category.METHOD:
+        return [(Link.ATTRIBUTE, "__self__", obj.__self__), (Link.ATTRIBUTE, "__func__", obj.__func__)]
+    own = attributes(obj, shape)
+    found: list[Edge]
+    if len(own) > _MOST_ATTRIBUTES:
+        found = [(Link.ATTRIBUTE, "__dict__", own)]
+    else:
+        named = torch_private.module_members(own) if category is Category.MODULE else own
+        found = [(Link.ATTRIBUTE, name, value) for name, value in list(named.items()) if type(name) is str]
+    for name, slot in shape.slots:
+        try:
+            found.append((Link.ATTRIBUTE, name, slot.__get__(obj)))
+        except AttributeError:
+            continue  # The slot is empty.
+    if category is Category.TENSOR:
+        if hooks := torch_private.hooks_of(obj):
+            found.append((Link.ATTRIBUTE, "_backward_hooks", hooks))
+        if torch_private.requires_grad(obj) and not torch_private.has_graph(obj):
+            found.append((Link.ATTRIBUTE, "grad", torch_private.grad_of(obj)))
+    elif category is Category.FUNCTION:
+        found += _function_edges(obj)
+    elif category is Category.ARRAY:
+        found += _array_edges(obj)
+    elif category is Category.OBJECT and shape.is_native:
+        held = [one for one in gc.get_referents(obj) if one is not own and not is_namespace(one)]
+        found += [(Link.HIDDEN, None, one) for one in held] if len(held) < 64 else [(Link.HIDDEN, None, held)]
+    return found
+
+
+def is_namespace(obj: object) -> bool:
+    """Whether `obj` is a module's globals, which frames and generators refer to."""
+    return type(obj) is dict and "__spec__" in obj
+
+
+def _array_edges(array: Any) -> Iterator[Edge]:
+    field = vars(np.ndarray)
+    yield Link.HIDDEN, None, field["base"].__get__(array)
+    if field["dtype"].__get__(array).kind == "O":
+        yield Link.HIDDEN, None, list(islice(field["flat"].__get__(array), _MOST_ATTRIBUTES))
+
+
+def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+    code = function.__code__
+    for index, cell in enumerate(function.__closure__ or ()):
+        try:
+            yield Link.CELL, (f".__closure__[{index}].cell_contents", code.co_freevars[index]), cell.cell_contents
+        except ValueError:
+            continue  # The cell is empty.
+    defaults = function.__defaults__ or ()
+    for index, name in enumerate(code.co_varnames[: code.co_argcount][-len(defaults) :] if defaults else ()):
+        yield Link.DEFAULT, (f".__defaults__[{index}]", name), defaults[index]
+    for name, value in (function.__kwdefaults__ or {}).items():
+        yield Link.DEFAULT, (f".__kwdefaults__[{name!r}]", name), value
+
+
+def length(obj: object, shape: Shape) -> int:
+    return shape.container.__len__(obj)  # type: ignore[no-any-return]
+
+
+def newest_items(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
+    """(key or index, value), last first. Each copy is one call into C, so no other thread can disturb it."""
+    container = shape.container
+    if container is dict:
+        return list(islice(reversed(dict.items(obj)), most))
+    if container is tuple:
+        values: Any = tuple.__getitem__(obj, slice(None, -most - 1, -1))
+    else:
+        values = list(islice((container.__reversed__ if container in (list, deque) else container.__iter__)(obj), most))
+    return list(zip(range(max(len(values), container.__len__(obj)) - 1, -1, -1), values))
+
+
+def newest_item(obj: Any, shape: Shape) -> Any:
+    """None for a container that is empty, as another thread can make it at any moment."""
+    return next((value for _, value in newest_items(obj, shape, 1)), None)
+
+
+def identities_at(obj: Any, shape: Shape, positions: tuple[int, ...]) -> tuple[int, ...]:
+    values = dict.values(obj) if shape.container is dict else None
+    return tuple(
+        id(next(islice(shape.container.__iter__(obj) if values is None else values, position, None), None))
+        for position in positions
+    )
+
+
+def item_edges(obj: object, shape: Shape, most: int) -> list[Edge]:
+    items = newest_items(obj, shape, most)[::-1]
+    if shape.container in (set, frozenset):
+        return [(Link.HIDDEN, None, value) for _, value in items]
+    found: list[Edge] = []
+    for key, value in items:
+        if type(key) is int or (type(key) is str and len(key) <= _LONGEST_KEY) or _is_plain_tuple(key):
+            found.append((Link.ITEM, key, value))
+        else:
+            found += [(Link.HIDDEN, None, key), (Link.HIDDEN, None, value)]
+    return found
+
+
+def _is_plain_tuple(key: Any) -> bool:
+    return type(key) is tuple and len(key) <= 4 and all(type(part) is int or type(part) is str for part in key)
+
+
+def spell(link: Link, key: Any) -> str:
+    """The link as the user would type it."""
+    if link is Link.ATTRIBUTE:
+        return f".{key}" if key.isidentifier() else f"[{key}]" if key.isdigit() else f"[{key!r}]"
+    if link is Link.ITEM:
+        return f"[{key!r}]"
+    return "" if link is Link.HIDDEN else str(key[0])
+
+
+def variable_name(link: Link, key: Any) -> str | None:
+    """The name under which source code would mention the link's target."""
+    if link is Link.ATTRIBUTE:
+        return key if key.isidentifier() else None
+    return key[1] if link in (Link.CELL, Link.DEFAULT) else None
+
+
+def own_bytes(obj: Any, shape: Shape) -> int:
+    if shape.category is Category.CONTAINER:
+        return shape.container.__sizeof__(obj) + 16  # type: ignore[no-any-return]
+    if shape.category is Category.ARRAY:
+        return np.ndarray.__sizeof__(obj)  # Includes the data if the array owns it.
+    return shape.size + (96 if shape.dictionary is not None else 0)
+
+
+def capacity(obj: Any) -> int | None:
+    """How many items `obj` can ever hold, where its type enforces a bound."""
+    if issubclass(type(obj), deque):
+        return deque.maxlen.__get__(obj)  # type: ignore[no-any-return]
+    return obj.cache_info().maxsize if is_lru_cache(obj) else None
+
+
+def is_lru_cache(obj: object) -> bool:
+    return type(obj) is functools._lru_cache_wrapper

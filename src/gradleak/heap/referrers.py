@@ -1,0 +1,53 @@
+"""Climbs from a tensor to whatever holds it. Each rung searches the whole heap, so this is a last resort."""
+
+from __future__ import annotations
+
+import gc
+import types
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradleak.clock import Clock
+from gradleak.heap import objects
+
+_MOST_RUNGS = 6
+_MOST_SECONDS = 0.6
+# A captured tensor may be a hook's, which takes five rungs to prove.
+_MOST_SECONDS_IN_A_CLOSURE = 1.2
+
+
+@dataclass(frozen=True)
+class Climb:
+    holders: tuple[str, ...] = ()
+    """Type names, nearest first."""
+    is_cycle: bool = False
+    reached_top: bool = False
+    """No Python object holds the last of them."""
+    hook: weakref.ref[types.FunctionType] | None = None
+    """A function that has captured the tensor, and that only C++ holds."""
+
+
+def climb(start: weakref.ref[Tensor], clock: Clock) -> Climb:
+    """The caller must hold no strong reference to the tensor, or its own lists would be found."""
+    path: list[object] = [start()]
+    if path[0] is None:
+        return Climb()
+    began = clock.cpu()
+    is_cycle = reached_top = False
+    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and _has_time(path, clock.cpu() - began):
+        holders = [one for one in gc.get_referrers(path[-1]) if one is not path and type(one) is not types.FrameType]
+        is_cycle = any(id(one) in set(map(id, path)) for one in holders)
+        reached_top = not holders
+        if holders and not is_cycle:
+            path.append(holders[0])
+        del holders
+    functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
+    hook = weakref.ref(functions[0]) if functions and reached_top and issubclass(type(path[-1]), dict) else None
+    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook)
+
+
+def _has_time(path: list[object], spent: float) -> bool:
+    is_captured = any(type(one) is types.CellType for one in path[1:2])
+    return spent < (_MOST_SECONDS_IN_A_CLOSURE if is_captured else _MOST_SECONDS)

@@ -1,0 +1,183 @@
+"""Adds up the memory behind a set of objects, each object and each storage once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradleak import torch_private
+from gradleak.heap import objects
+from gradleak.heap.objects import SCALARS, Category, Shape, Shapes
+
+MOST_OBJECTS = 150_000
+SAMPLED_ITEMS = 256
+_LEAST_PER_HOLDER, _MOST_PER_HOLDER = 64, 12_000
+# The Python object, the TensorImpl, the StorageImpl and the allocator's alignment.
+BYTES_PER_TENSOR = 512
+
+
+@dataclass
+class Size:
+    python_bytes: float = 0.0
+    cpu_bytes: float = 0.0
+    gpu_bytes: float = 0.0
+    tensors: float = 0.0
+    graphs: float = 0.0
+    """Tensors that keep autograd nodes alive."""
+    natives: float = 0.0
+    """Objects of C extensions, whose true size cannot be seen."""
+
+    def add(self, other: Size, times: float = 1.0) -> None:
+        self.python_bytes += other.python_bytes * times
+        self.cpu_bytes += other.cpu_bytes * times
+        self.gpu_bytes += other.gpu_bytes * times
+        self.tensors += other.tensors * times
+        self.graphs += other.graphs * times
+        self.natives += other.natives * times
+
+    @property
+    def host_bytes(self) -> float:
+        return self.python_bytes + self.cpu_bytes + self.tensors * BYTES_PER_TENSOR
+
+    @property
+    def bytes(self) -> float:
+        return self.host_bytes + self.gpu_bytes
+
+
+class Holding:
+    """What one holder was seen to hold."""
+
+    __slots__ = ("capacity", "is_partial", "items", "newest", "per_item", "size", "tensors")
+
+    def __init__(self) -> None:
+        self.size = Size()
+        self.tensors: list[Tensor] = []
+        """Those that were looked at, newest first."""
+        self.items = 0
+        self.newest: Any = None
+        self.capacity: int | None = None
+        self.per_item: Size | None = None
+        """Set where the size was estimated from a sample of the items."""
+        self.is_partial = False
+        """Whether the size is a lower bound."""
+
+
+class Sizer:
+    """
+    Args:
+        every_graph: Look at every item of a container that holds graphs, and not at a sample.
+    """
+
+    def __init__(self, every_graph: bool = False) -> None:
+        self.shapes = Shapes()
+        # Holds what it has seen, so that no identity is reused by a temporary.
+        self.seen: dict[int, object] = {}
+        self.storages: set[int] = set()
+        self.graph_tensors: list[Tensor] = []
+        self.gpu: str | None = None
+        self.visited = 0
+        self._every_graph = every_graph
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.visited >= MOST_OBJECTS
+
+    def weigh_one(self, obj: Any, shape: Shape, holding: Holding, size: Size) -> None:
+        """Count `obj` itself, and nothing that it refers to."""
+        self.visited += 1
+        if shape.category is not Category.TENSOR:
+            size.python_bytes += objects.own_bytes(obj, shape)
+            if shape.is_native and shape.category is Category.OBJECT:
+                size.natives += 1
+            return
+        size.tensors += 1
+        holding.tensors.append(obj)
+        if torch_private.has_graph(obj):
+            size.graphs += 1
+            self.graph_tensors.append(obj)
+        for identity, length, device in storages_of(obj):
+            if identity not in self.storages:
+                self.storages.add(identity)
+                if device == "cpu":
+                    size.cpu_bytes += length
+                else:
+                    size.gpu_bytes += length
+                    self.gpu = device
+
+    def weigh_all(self, holders: Sequence[tuple[object, Holding]]) -> None:
+        """Count each object, which the caller has already put in `seen`, and all behind it.
+
+        They share the bound, so that a data set cannot use it up. A share is a power of two, and so seldom changes
+        between censuses: an estimate from another sample would look like a gain or a loss.
+        """
+        large = sum(id(type(obj)) not in SCALARS for obj, _ in holders)
+        share = max(_LEAST_PER_HOLDER, min(_MOST_PER_HOLDER, MOST_OBJECTS // 2 >> large.bit_length()))
+        for obj, holding in holders:
+            del self.seen[id(obj)]
+            self._weigh([obj], holding, holding.size, _MOST_PER_HOLDER if self._every_graph else share, outermost=True)
+
+    def _weigh(self, stack: list[Any], holding: Holding, size: Size, allowance: int, outermost: bool = False) -> None:
+        end = self.visited + allowance
+        while stack:
+            if self.visited >= end or self.is_exhausted:
+                holding.is_partial = True
+                return
+            obj = stack.pop()
+            if id(obj) in self.seen:
+                continue
+            self.seen[id(obj)] = obj
+            if id(type(obj)) in SCALARS:
+                self.visited += 1
+                size.python_bytes += sys.getsizeof(obj)
+                continue
+            shape = self.shapes.of(obj)
+            if shape.category is Category.DEAD_END or objects.is_namespace(obj):
+                continue
+            self.weigh_one(obj, shape, holding, size)
+            stack += [child for _, _, child in objects.edges(obj, shape)]
+            if shape.category is not Category.CONTAINER:
+                continue
+            count = objects.length(obj, shape)
+            if count > 8 and (outermost or count > SAMPLED_ITEMS):
+                per_item = self._weigh_sample(obj, shape, holding, size, (end - self.visited) * 3 // 4)
+                if outermost and count > holding.items:
+                    holding.items, holding.per_item = count, per_item
+                    holding.newest = objects.newest_item(obj, shape)
+            else:
+                for item in reversed(objects.newest_items(obj, shape, count)):
+                    stack += item if shape.container is dict else item[1:]
+
+    def _weigh_sample(self, obj: object, shape: Shape, holding: Holding, size: Size, allowance: int) -> Size | None:
+        """Weigh the newest items, and scale up. Returns the mean item if any were left out."""
+        start = 0 if shape.container is dict else 1
+        if not (items := objects.newest_items(obj, shape, SAMPLED_ITEMS)):
+            return None  # Another thread has just emptied it.
+        count, end = max(len(items), objects.length(obj, shape)), self.visited + allowance
+        # The first item takes whatever all of them share, and so is not scaled.
+        self._weigh(list(items[0][start:]), holding, size, allowance // 4)
+        sample, weighed = Size(), 0
+        for item in items[1:]:
+            self._weigh(list(item[start:]), holding, sample, allowance // 4)
+            weighed += 1
+            if self.visited >= end:
+                break
+        if self._every_graph and sample.graphs:
+            rest = objects.newest_items(obj, shape, MOST_OBJECTS)
+            self._weigh([part for item in rest for part in item[start:]], holding, Size(), MOST_OBJECTS)
+        size.add(sample, (count - 1) / max(weighed, 1))
+        if weighed == count - 1:
+            return None
+        mean = Size()
+        mean.add(sample, 1 / max(weighed, 1))
+        return mean
+
+
+def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
+    try:
+        return list(torch_private.storages_of(tensor))
+    except (RuntimeError, NotImplementedError):
+        return []  # Batched, functional and MKL-DNN tensors have no storage to show.

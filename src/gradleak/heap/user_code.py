@@ -1,0 +1,73 @@
+"""Which code is the user's own, and which is a library's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from gradleak.heap import objects
+
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_paths()["stdlib"], "")
+_FRAMEWORKS = frozenset({"builtins", "gradleak", "lightning", "pytorch_lightning", "torch", "transformers"})
+
+
+def globals_of(module: object) -> dict[str, Any]:
+    """Read past `__getattr__`, which in a lazy module would import things."""
+    if not issubclass(type(module), types.ModuleType):
+        return {}
+    return vars(types.ModuleType)["__dict__"].__get__(module)  # type: ignore[no-any-return]
+
+
+def is_library_file(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+class UserCode:
+    """What is not installed, and the installed packages that the job itself comes from."""
+
+    def __init__(self, own_modules: Iterable[str]) -> None:
+        self._packages = {module.partition(".")[0] for module in own_modules} - {"__main__"}
+        self._verdicts: dict[str, bool] = {}
+        self._modules: list[str] = []
+        self._modules_loaded = 0
+
+    def owns_module(self, name: object) -> bool:
+        if type(name) is not str:
+            return False
+        if name not in self._verdicts:
+            self._verdicts[name] = self._judge(name)
+        return self._verdicts[name]
+
+    def owns_class(self, kind: type) -> bool:
+        return self.owns_module(objects.module_of(kind))
+
+    def owns_function(self, function: types.FunctionType) -> bool:
+        return self.owns_module(function.__globals__.get("__name__"))
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The globals of the user's modules."""
+        if len(sys.modules) != self._modules_loaded:
+            self._modules_loaded = len(sys.modules)
+            # Thousands of modules belong to a few installed packages, which are ruled out first.
+            names = list(sys.modules)
+            installed = {name for name in names if "." not in name and self._is_installed(name)}
+            self._modules = [name for name in names if name.partition(".")[0] not in installed and self._judge(name)]
+        return [globals_of(sys.modules.get(name)) for name in self._modules]
+
+    def _is_installed(self, package: str) -> bool:
+        return package != "gradleak" and "__file__" in globals_of(sys.modules.get(package)) and not self._judge(package)
+
+    def _judge(self, name: str) -> bool:
+        package = name.partition(".")[0]
+        if package in _FRAMEWORKS:
+            return name.startswith("gradleak.demo")
+        if package in self._packages:
+            return True
+        if name not in sys.modules:
+            return package not in sys.modules and not name.startswith(("pybind11", "_"))  # Loaded from a path.
+        file = globals_of(sys.modules[name]).get("__file__")
+        return not is_library_file(file) if type(file) is str else name == "__main__"

@@ -1,0 +1,198 @@
+"""LeakMonitor: Lightning's hooks, and nothing else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, Optional, Union
+
+import torch
+from torch import Tensor
+
+from gradleak.errors import LeakError
+from gradleak.faults import Faults
+from gradleak.integrations.lightning import lightning_private
+from gradleak.integrations.lightning.base import Callback
+from gradleak.integrations.lightning.handoff import Handoff
+from gradleak.integrations.lightning.lightning_private import Trainer
+from gradleak.integrations.lightning.loop import TrainerLoop
+from gradleak.options import Options
+from gradleak.report.report import Report
+from gradleak.session import Session
+
+MODES = ("warn", "stop", "raise")
+
+
+class LeakMonitor(Callback):
+    """Watches memory and the autograd graph on every batch, names the line that leaks, and can halt the run.
+
+    Args:
+        on_leak: What a confirmed finding does. "warn" gives one LeakWarning, "stop" makes `fit` return, and
+            "raise" raises LeakError. Both halts first save a checkpoint, unless checkpointing is disabled.
+        patience: Batches of growth before it is suspected.
+        max_growth: The budget, in bytes or as text such as "2 GiB". Sustained growth of any kind past it is
+            confirmed. None stands for 80% of the free memory, if the rest would go before the run ends.
+        ignore: Culprits that are meant to grow. Only `*` is special, and a pattern covers all below it.
+        repair: Break Function cycles after each step, so that the run can go on.
+        log_every_n_steps: How often to log. None follows the Trainer. Every batch is measured either way.
+        dirpath: Where `report.json` and the halt checkpoint go. None is `gradleak/` in the run's log folder.
+
+    Raises:
+        ValueError: If an argument is not allowed.
+
+    Example::
+
+        monitor = LeakMonitor(on_leak="stop")
+        Trainer(callbacks=[monitor]).fit(model)
+        print(monitor.report)
+    """
+
+    def __init__(
+        self,
+        *,
+        # LightningCLI evaluates these annotations, and YAML gives `1e9` as a float.
+        on_leak: Literal["warn", "stop", "raise"] = "warn",
+        patience: int = 100,
+        max_growth: Union[int, float, str, None] = None,  # noqa: UP007
+        ignore: Union[str, Sequence[str]] = (),  # noqa: UP007
+        repair: bool = False,
+        log_every_n_steps: Optional[int] = None,  # noqa: UP045
+        dirpath: Union[str, os.PathLike, None] = None,  # type: ignore[type-arg]  # noqa: UP007
+    ) -> None:
+        self._options = Options.checked(
+            MODES,
+            on_leak=on_leak,
+            patience=patience,
+            max_growth=max_growth,
+            ignore=ignore,
+            repair=repair,
+            log_every_n_steps=log_every_n_steps,
+            dirpath=dirpath,
+        )
+        self._report = Report()
+        self._handoff = Handoff()
+        self._session: Session | None = None
+        self._loop: TrainerLoop | None = None
+        self._is_automatic = False
+        self._is_rank = False
+
+    @property
+    def report(self) -> Report:
+        """The findings of the current run, or of the last one."""
+        if not self._is_rank:
+            self._report = self._handoff.take() or self._report
+        return self._report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None, "_loop": None}
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        monitors = [one for one in trainer.callbacks if isinstance(one, LeakMonitor)]
+        if self._is_automatic and (monitors[0] is not self or not all(one._is_automatic for one in monitors)):
+            # A new list, as the Trainer is going through the old one.
+            trainer.callbacks = [one for one in trainer.callbacks if one is not self]
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        # Lightning binds these to the module for each run, so a monitor that is kept would keep the model.
+        for name in ("log", "log_dict"):
+            vars(self).pop(name, None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._start(trainer, "training")
+
+    # A compiled training_step reaches this hook through manual_backward.
+    @torch.compiler.disable
+    def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
+        if self._session and self._loop:
+            self._loop.backwards += 1
+            self._session.see_loss(loss)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._session and self._loop:
+            self._loop.batch_idx = batch_idx
+            self._session.step(batch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._session:
+            self._session.epoch_ended()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._finish()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._start(trainer, "validation")
+        elif self._session and self._loop:
+            self._loop.validation_batches = 0
+            self._session.validation_started()
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._session and (loop := self._loop) and loop.phase == "training":
+            loop.validation_batches += 1
+            self._session.validation_step(loop.batches_in("validation") - loop.validation_batches)
+        elif self._session:
+            self._session.step(batch)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._session and self._loop and self._loop.phase == "training":
+            self._session.validation_ended()
+        else:
+            self._finish()
+
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._start(trainer, "test")
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._session:
+            self._session.step(batch)
+
+    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._finish()
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._start(trainer, "predict")
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._session:
+            self._session.step(batch)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if session := self._take_session():
+            session.fail(exception)
+        elif self._options.on_leak == "raise" and "LeakError" in str(exception) and (report := self._handoff.take()):
+            # The parent of spawned ranks gets their errors as text.
+            self._report = report
+            raise LeakError(report) from None
+
+    def _start(self, trainer: Trainer, phase: str) -> None:
+        if session := self._take_session():
+            session.close()
+        self._is_rank = lightning_private.spawns_its_ranks(trainer)
+        self._report = Report()
+        faults = Faults()
+        self._loop = TrainerLoop(self._options, trainer, phase, faults, partial(self._keep, trainer.local_rank))
+        self._session = Session(self._options, self._loop, faults)
+
+    def _finish(self) -> None:
+        if session := self._take_session():
+            session.finish()
+
+    def _take_session(self) -> Session | None:
+        """A monitor that outlives its run must not keep the Trainer alive."""
+        session, self._session, self._loop = self._session, None, None
+        return session
+
+    def _keep(self, local_rank: int, report: Report) -> None:
+        self._report = report
+        if self._is_rank and local_rank == 0:
+            Faults().attempt("handing the report to the parent process", self._handoff.give, report)

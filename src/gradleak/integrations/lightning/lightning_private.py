@@ -1,0 +1,74 @@
+"""Every private Lightning name that gradleak uses, and the start-up checks that they are still there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+Trainer = Any
+"""Either package's."""
+
+KEPT_ON_PURPOSE = ("trainer.predict_loop", "trainer.profiler")
+
+
+def check_axis(trainer: Trainer) -> bool:
+    return isinstance(chart_position(trainer), int) and isinstance(is_accumulating(trainer), bool)
+
+
+def chart_position(trainer: Trainer) -> int:
+    """Where Lightning's own charts put this batch. `global_step` doubles with two optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+
+
+def spawns_its_ranks(trainer: Trainer) -> bool:
+    """Whether `fit` was called in a parent process, which no hook ever runs in."""
+    launcher = trainer.strategy.launcher
+    return any(kind.__name__ in ("_MultiProcessingLauncher", "_XLALauncher") for kind in type(launcher).__mro__)
+
+
+def wait_for_checkpoints(trainer: Trainer) -> None:
+    """AsyncCheckpointIO saves on one thread, in order."""
+    if executor := getattr(trainer.strategy.checkpoint_io, "_executor", None):
+        executor.submit(int).result()
+
+
+def leave_fit(trainer: Trainer, in_validation: bool) -> list[tuple[object, str]]:
+    """Make `fit` go straight to `on_train_end` once this batch's hooks have run. Returns what `restore` undoes.
+
+    `should_stop` would wait for `min_epochs`, start a validation run, and let EarlyStopping and schedulers look
+    for metrics that do not exist. Each loop takes StopIteration as its end, so the next stage of each raises that.
+    """
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    def leave(*_: object) -> None:
+        raise StopIteration
+
+    def leave_validation() -> None:
+        # Half a validation run must not be taken for the epoch's result.
+        epoch_loop.val_loop._on_evaluation_model_train()
+        epoch_loop.val_loop._results.reset()
+        trainer.training = True
+        raise StopIteration
+
+    def leave_batch(*_: object) -> None:
+        epoch_loop._batches_that_stepped += not epoch_loop._should_accumulate()
+        raise StopIteration
+
+    stages: list[tuple[object, str, Any]] = [(fit_loop, "on_advance_end", leave)]
+    if in_validation:
+        stages.append((epoch_loop.val_loop, "on_run_end", leave_validation))
+    else:
+        stages.append((epoch_loop, "on_advance_end", leave_batch))
+    for loop, name, _ in stages:
+        getattr(loop, name)  # Fails before anything has changed.
+    for loop, name, replacement in stages:
+        setattr(loop, name, replacement)
+    return [(loop, name) for loop, name, _ in stages]
+
+
+def restore(replaced: list[tuple[object, str]]) -> None:
+    for loop, name in replaced:
+        vars(loop).pop(name, None)

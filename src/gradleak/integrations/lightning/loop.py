@@ -1,0 +1,124 @@
+"""One call of `fit`, `validate`, `test` or `predict`, as a Session sees it."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Callable
+
+import torch
+
+from gradleak.detect.progress import Progress
+from gradleak.faults import Faults
+from gradleak.heap.census import Roots
+from gradleak.integrations.lightning import lightning_private
+from gradleak.integrations.lightning.lightning_private import Trainer
+from gradleak.integrations.lightning.loggers import charts_for
+from gradleak.integrations.lightning.ranks import ranks_of
+from gradleak.integrations.lightning.roots import roots_of
+from gradleak.loop import Loop
+from gradleak.options import Options
+from gradleak.report.publisher import Charts
+from gradleak.report.report import Report
+from gradleak.report.store import Store
+
+_BATCH_COUNTS = {"validation": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
+
+
+class TrainerLoop(Loop):
+    def __init__(
+        self, options: Options, trainer: Trainer, phase: str, faults: Faults, reported: Callable[[Report], None]
+    ) -> None:
+        self.phase, self.ranks, self.store = phase, ranks_of(trainer), _store_for(trainer, options)
+        self.log_every = (options.log_every_n_steps or trainer.log_every_n_steps) if trainer.loggers else 0
+        self.has_validation = phase == "training" and trainer.enable_validation
+        self.spare_folders = (os.path.join(trainer.default_root_dir, "gradleak"),)
+        self.batch_idx = self.backwards = self.validation_batches = 0
+        """The hooks keep these current."""
+        self._trainer, self._faults, self._reported = trainer, faults, reported
+        has_axis = bool(faults.run("reading Lightning's step", lightning_private.check_axis, trainer))
+        self._follows_axis = has_axis and phase == "training"
+        self._origin = lightning_private.chart_position(trainer) if has_axis else 0
+        self._first_update = trainer.global_step
+        self._replaced: list[tuple[object, str]] = []
+
+    def device(self) -> torch.device:
+        return self._trainer.strategy.root_device  # type: ignore[no-any-return]
+
+    def roots(self) -> Roots:
+        return roots_of(self._trainer)
+
+    def charts(self) -> list[Charts]:
+        opened = (self._faults.run("opening a logger", charts_for, logger) for logger in self._trainer.loggers)
+        return [charts for charts in opened if charts]
+
+    def position(self, batches: int) -> int:
+        return lightning_private.chart_position(self._trainer) if self._follows_axis else self._origin + batches
+
+    def is_accumulating(self) -> bool:
+        return self._follows_axis and lightning_private.is_accumulating(self._trainer)
+
+    def update_progress(self, progress: Progress) -> None:
+        trainer = self._trainer
+        if self.phase != "training":
+            progress.steps_left = progress.epoch_steps_left = self.batches_in(self.phase) - progress.step
+            return
+        updates = trainer.global_step - self._first_update
+        progress.updates = max(updates, self.backwards)
+        progress.epoch_steps_left = trainer.num_training_batches - self.batch_idx - 1
+        per_update = progress.step / updates if updates else math.inf
+        progress.steps_left = _batches_left_in_fit(trainer, progress.epoch_steps_left, per_update)
+
+    def batches_in(self, phase: str) -> float:
+        """How many batches one run of validation, test or prediction has."""
+        counts = getattr(self._trainer, _BATCH_COUNTS[phase])
+        return float(sum(counts) if isinstance(counts, list) else counts)
+
+    def reported(self, report: Report) -> None:
+        self._reported(report)
+
+    def checkpoint_name(self) -> str | None:
+        is_wanted = self.phase == "training" and self._trainer.checkpoint_callback is not None
+        return f"halt-step={self._trainer.global_step}.ckpt" if is_wanted else None
+
+    def save_checkpoint(self, path: str) -> None:
+        try:
+            self._trainer.save_checkpoint(path, weights_only=False)
+        except BaseException:
+            # The ranks that succeeded are waiting at the barrier that ends save_checkpoint.
+            self.ranks.wait()
+            raise
+        lightning_private.wait_for_checkpoints(self._trainer)
+
+    def stop(self, in_validation: bool) -> None:
+        if self.phase == "training":
+            replaced = self._faults.attempt(
+                "stopping at once", lightning_private.leave_fit, self._trainer, in_validation
+            )
+            self._replaced = replaced or []
+            if replaced is None:
+                self._trainer.should_stop = True
+        if in_validation or self.phase != "training":
+            raise StopIteration  # An evaluation loop takes this as the end of its data.
+
+    def close(self) -> None:
+        lightning_private.restore(self._replaced)
+
+
+def _batches_left_in_fit(trainer: Trainer, left_in_epoch: float, batches_per_update: float) -> float:
+    """Infinite where that is unknown."""
+    by_steps = by_epochs = math.inf
+    if trainer.max_steps >= 0:
+        by_steps = max(1, trainer.max_steps - trainer.global_step) * batches_per_update
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0 and left_in_epoch < math.inf:
+        by_epochs = left_in_epoch + (trainer.max_epochs - trainer.current_epoch - 1) * trainer.num_training_batches
+    return max(0.0, min(by_steps, by_epochs))
+
+
+def _store_for(trainer: Trainer, options: Options) -> Store | None:
+    if options.dirpath is not None:
+        return Store(options.dirpath)
+    if trainer.fast_dev_run:
+        return None
+    # `log_dir` is a collective, and None for a logger that keeps no files.
+    return Store(os.path.join(trainer.log_dir or trainer.default_root_dir, "gradleak"))

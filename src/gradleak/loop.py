@@ -1,0 +1,94 @@
+"""What a Session needs from the training loop that it watches. Each integration has a subclass of Loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+
+from gradleak.detect.progress import Progress
+from gradleak.heap.census import Roots
+from gradleak.report.publisher import Charts
+from gradleak.report.report import Report
+from gradleak.report.store import Store
+
+_T = TypeVar("_T")
+
+
+class Ranks:
+    """A process that agrees with no other. Subclasses make collectives, so every rank must make the same calls."""
+
+    count = 1
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def speaks(self) -> bool:
+        """Whether this process logs and writes for all that agree with it."""
+        return self.count == 1 or self.rank == 0
+
+    def any(self, flag: bool) -> bool:
+        return flag
+
+    def gather(self, value: _T) -> list[_T]:
+        return [value]
+
+    def wait(self) -> None:
+        """Return once every rank has called this."""
+
+
+class Loop:
+    """The defaults suit a loop that has no checkpoints, no epochs and no logger."""
+
+    phase = "training"
+    ranks = Ranks()
+    store: Store | None = None
+    """Where the report and a halt's checkpoint go."""
+    log_every = 0
+    """In positions. 0 logs nothing."""
+    has_validation = False
+    spare_folders: Sequence[str] = ()
+    """For a checkpoint that cannot be written to `store`."""
+
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def roots(self) -> Roots:
+        """The objects that a census starts from."""
+        raise NotImplementedError
+
+    def charts(self) -> Sequence[Charts]:
+        return ()
+
+    def position(self, batches: int) -> int:
+        """Where the charts put the batch that follows so many. It may rise by one a batch at most."""
+        return batches
+
+    def is_accumulating(self) -> bool:
+        """Whether this batch shares its position with the next."""
+        return False
+
+    def update_progress(self, progress: Progress) -> None:
+        """Fill in the updates so far, and how much of the run and of the epoch is left."""
+        progress.updates = progress.step
+
+    def reported(self, report: Report) -> None:
+        """The report has changed."""
+
+    def checkpoint_name(self) -> str | None:
+        """The name of a checkpoint saved now, such as `halt-step=7.ckpt`. None if a halt is to save none."""
+        return None
+
+    def save_checkpoint(self, path: str) -> None:
+        """Called on every rank. The file must be complete when this returns."""
+        raise NotImplementedError
+
+    def stop(self, in_validation: bool) -> None:
+        """End the run without an error, for `on_leak="stop"`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Undo whatever was changed for the run."""

@@ -1,0 +1,15 @@
+"""Where the memory of a step's peak goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    device: str
+    parts: dict[str, int] = field(default_factory=dict)
+    """Bytes for `parameters`, `gradients`, `optimizer`, `activations` and `other_tensors`, and on an accelerator for
+    `cached` and `outside_torch`. Each storage counts once. What cannot be measured is left out."""
+    by_module: dict[str, int] = field(default_factory=dict)
+    """Bytes of activations for each module path, largest first. A parent does not repeat its children."""

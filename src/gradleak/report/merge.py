@@ -1,0 +1,37 @@
+"""The reports of several ranks as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from gradleak.report.finding import Finding, worst_first
+from gradleak.report.history import worst_of
+from gradleak.report.report import Report
+
+
+def merged_reports(reports: Sequence[Report]) -> Report:
+    """Each finding must already name its ranks."""
+    memories = [report.memory for report in reports if report.memory is not None]
+    histories = [report.history for report in reports if report.history]
+    return Report(
+        findings=merged_findings(one for report in reports for one in report.findings),
+        halted=any(report.halted for report in reports),
+        checkpoint=next(filter(None, (report.checkpoint for report in reports)), None),
+        checkpoint_error=next(filter(None, (report.checkpoint_error for report in reports)), None),
+        steps=max(report.steps for report in reports),
+        out_of_memory=next(filter(None, (report.out_of_memory for report in reports)), ()),
+        history=histories[0] if len(histories) == 1 else worst_of(histories),
+        released=merged_findings(one for report in reports for one in report.released),
+        finished=all(report.finished for report in reports),
+        memory=max(memories, key=lambda memory: sum(memory.parts.values()), default=None),
+    )
+
+
+def merged_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each cause, with the figures of its worst rank and the numbers of all that have it."""
+    causes: dict[tuple[str, str], Finding] = {}
+    for finding in worst_first(findings):
+        worst = causes.setdefault((finding.kind, finding.culprit), finding)
+        causes[finding.kind, finding.culprit] = replace(worst, ranks=tuple(sorted({*worst.ranks, *finding.ranks})))
+    return list(causes.values())

@@ -1,0 +1,40 @@
+"""The rows that are waiting to be charted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from gradleak.report import tags
+from gradleak.report.history import History
+from gradleak.report.publisher import Row
+
+
+class PendingRows:
+    def __init__(self, history: History) -> None:
+        self.waiting: dict[int, Row] = {}
+        """By step."""
+        self.last_step = 0
+        self._history = history
+
+    def add(self, step: int, sample: Mapping[str, float]) -> None:
+        self.waiting[step] = int(sample["position"]), tags.tagged(sample)
+        self.last_step = step
+
+    def catch_up(self) -> None:
+        """Add the steps since the last logged one, so that a run which ends early shows how it got there."""
+        samples = list(self._history.recent(after=self.last_step))
+        for step, sample in enumerate(samples, self._history.steps - len(samples) + 1):
+            self.add(step, sample)
+
+    def take(self) -> dict[int, Row]:
+        rows, self.waiting = self.waiting, {}
+        return rows
+
+
+def worst_rows(by_rank: Iterable[Mapping[int, Row]]) -> list[Row]:
+    worst: dict[int, Row] = {}
+    for rows in by_rank:
+        for step, (position, figures) in rows.items():
+            known = worst.setdefault(step, (position, {}))[1]
+            known.update({tag: max(value, known.get(tag, value)) for tag, value in figures.items()})
+    return [worst[step] for step in sorted(worst)]

@@ -1,0 +1,249 @@
+"""One run on one rank, from its start to its report. Every integration drives this."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradleak.checkpoint import save_halt_checkpoint
+from gradleak.clock import Clock
+from gradleak.diagnose.out_of_memory import is_out_of_memory
+from gradleak.engine.step import Engine
+from gradleak.errors import LeakError
+from gradleak.faults import Faults
+from gradleak.loop import Loop
+from gradleak.measure.sensors import Sensors
+from gradleak.options import Options
+from gradleak.report.finding import calls_for_action
+from gradleak.report.history import History
+from gradleak.report.merge import merged_reports
+from gradleak.report.publisher import Publisher
+from gradleak.report.report import Report
+from gradleak.report.rows import PendingRows, worst_rows
+
+BATCHES_PER_EXCHANGE = 10
+_SECONDS_PER_SAVE = 5.0
+# A slow disk or a remote folder gets its report less often.
+_SHARE_FOR_SAVING = 0.001
+_NEVER = 2**62
+_STEP = "watching a batch"
+
+
+class Session:
+    """Feeds the engine, agrees with the other ranks, logs, writes the report and carries out `on_leak`.
+
+    Call `step` after each batch, and end with `finish` or `fail`. A fault never changes which collectives are made:
+    a rank whose engine has failed still takes part in all.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        loop: Loop,
+        faults: Faults | None = None,
+        sensors: Sensors | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.report = Report(finished=False)
+        self.batches = 0
+        self._options, self._loop, self._ranks = options, loop, loop.ranks
+        self._faults, self._clock = faults or Faults(), clock or Clock()
+        charts = self._faults.run("opening a logger", loop.charts) if self._ranks.speaks else ()
+        self._publisher = Publisher(options.on_leak, loop.store, charts or (), self._faults)
+        self._engine = self._faults.run("starting the monitor", self._start_engine, sensors)
+        self._history = self._engine.history if self._engine else History()
+        self._rows = PendingRows(self._history)
+        self._position = loop.position(0)
+        self._may_log_from = 0
+        self._validated_in_epoch = False
+        self._save_due = self._clock.now()
+        # At once, so that an earlier run's report cannot pass for this one's.
+        self._save_unfinished()
+
+    def _start_engine(self, sensors: Sensors | None) -> Engine:
+        loop, reaction = self._loop, BATCHES_PER_EXCHANGE if self._ranks.count > 1 else 0
+        return Engine(self._options, loop, self._faults, sensors or Sensors(), self._clock, reaction)
+
+    def use(self, device: torch.device) -> None:
+        """For a loop that learns its device only as it goes."""
+        if self._engine is not None and device.type != "cpu" and self._engine.sampler.memory.device == "cpu":
+            self._faults.run(_STEP, self._engine.sampler.use, device)
+
+    def see_loss(self, loss: Tensor) -> None:
+        """Call it for each loss of a batch, before `step`."""
+        engine = self._engine
+        if engine and (engine.sampler.wants_loss or self.batches >= self._may_log_from) and isinstance(loss, Tensor):
+            engine.sampler.see_loss(loss, self._is_logged(self._loop.position(self.batches)))
+
+    def step(self, batch: object = None) -> None:
+        """A batch has ended.
+
+        Raises:
+            LeakError: If a leak is confirmed, and `on_leak` is "raise".
+        """
+        position = self._position = self._loop.position(self.batches)
+        self.batches += 1
+        engine = self._engine
+        is_logged = self.batches > self._may_log_from and self._plan_logging()
+        if engine is not None and (is_logged or not engine.repeats(position)):
+            self._faults.run(_STEP, self._take_whole_sample, engine, batch, is_logged)
+        if self._ranks.count > 1:
+            # Ranks may have different numbers of batches to evaluate, so only training can keep them in step.
+            if self._loop.phase == "training" and self.batches % BATCHES_PER_EXCHANGE == 0:
+                self._exchange_news()
+        elif self._rows.waiting or (engine and engine.findings.has_news):
+            self._exchange_news()
+
+    def epoch_ended(self) -> None:
+        # A holder may be cleared by validation, so an epoch counts only once that has run too.
+        if self._engine is not None and (self._validated_in_epoch or not self._loop.has_validation):
+            self._validated_in_epoch = False
+            self._faults.run(_STEP, self._engine.epoch_ended)
+
+    def validation_started(self) -> None:
+        """For validation in the middle of training. A run that only validates calls `step`."""
+        if self._engine is not None:
+            self._faults.run(_STEP, self._engine.validation_started)
+
+    def validation_step(self, batches_left: float) -> None:
+        if self._engine is not None:
+            self._faults.run(_STEP, self._engine.validation_step, batches_left)
+        if self._ranks.count == 1:
+            self._exchange_news(in_validation=True)
+
+    def validation_ended(self) -> None:
+        self._validated_in_epoch = True
+        if self._engine is not None:
+            self._faults.run(_STEP, self._engine.validation_ended)
+
+    def finish(self) -> None:
+        """The run has ended without an error. Collective."""
+        try:
+            if not self.report.halted:
+                if self._engine is not None:
+                    self._faults.run(_STEP, self._engine.finish)
+                if not self._rows.last_step:
+                    self._rows.catch_up()
+                self._share()
+                if self._must_halt():
+                    self._halt()
+                else:
+                    self._publish(is_last=True)
+        finally:
+            self.close()
+
+    def fail(self, error: BaseException) -> None:
+        """The run has ended with `error`. Makes no collective: the other ranks may not have failed."""
+        try:
+            if not self.report.halted:
+                self._faults.attempt("reporting on the failed run", self._report_alone, error)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._loop.close()
+        if self._engine is not None:
+            self._engine.close()
+
+    def _is_logged(self, position: int) -> bool:
+        every = self._loop.log_every
+        return bool(every) and (position + 1) % every == 0 and not self._loop.is_accumulating()
+
+    def _plan_logging(self) -> bool:
+        """Whether this batch is logged. The position moves by one a batch at most, so the next few need not ask."""
+        is_logged, every = self._is_logged(self._position), self._loop.log_every or _NEVER
+        self._may_log_from = self.batches - 1 + (-(self._position + 1) % every or (every if is_logged else 1))
+        return is_logged
+
+    def _take_whole_sample(self, engine: Engine, batch: object, is_logged: bool) -> None:
+        sample = engine.step(batch, self._position, is_logged)
+        if is_logged:
+            self._rows.add(self.batches, sample)
+        if self._clock.now() >= self._save_due:
+            self._save_unfinished()
+
+    def _save_unfinished(self) -> None:
+        """The kernel ends a run that leaks host memory with SIGKILL, after which nothing can be written."""
+        start = self._clock.now()
+        if self._ranks.speaks and self._loop.store is not None:
+            self._publisher.write(self._report_with_last_news(), self._ranks.rank)
+        end = self._clock.now()
+        self._save_due = end + max(_SECONDS_PER_SAVE, (end - start) / _SHARE_FOR_SAVING * bool(self.batches))
+
+    def _exchange_news(self, in_validation: bool = False) -> None:
+        has_news = self._engine is not None and self._engine.findings.has_news
+        if not self._ranks.any(has_news or bool(self._rows.waiting)) or self.report.halted:
+            return
+        if not self._ranks.any(has_news):
+            self._chart()
+            return
+        self._share()
+        if self._must_halt():
+            self._halt()
+            self._loop.stop(in_validation)
+        else:
+            self._publish(is_last=False)
+
+    def _chart(self) -> None:
+        self._publisher.chart(worst_rows(self._ranks.gather(self._rows.take())))
+
+    def _own_report(self) -> Report:
+        report = Report(steps=self.batches, history=self._history.columns(), finished=False)
+        if (engine := self._engine) is not None:
+            self._faults.attempt("listing the findings", engine.fill, report)
+        for findings in (report.findings, report.released):
+            findings[:] = [replace(finding, ranks=(self._ranks.rank,)) for finding in findings]
+        return report
+
+    def _report_with_last_news(self) -> Report:
+        """This rank's report as it stands, with what the others said at the last exchange."""
+        own = (self._ranks.rank,)
+        others = Report(
+            [one for one in self.report.findings if one.ranks != own],
+            released=[one for one in self.report.released if one.ranks != own],
+        )
+        return merged_reports([self._own_report(), others])
+
+    def _share(self) -> None:
+        if self._engine is not None:
+            self._engine.findings.has_news = False
+        self.report = merged_reports(self._ranks.gather(self._own_report()))
+
+    def _must_halt(self) -> bool:
+        return self._options.on_leak != "warn" and any(map(calls_for_action, self.report.findings))
+
+    def _publish(self, is_last: bool) -> None:
+        self.report.finished = is_last
+        self._chart()
+        self._loop.reported(self.report)
+        if self._ranks.speaks:
+            self._publisher.save(self.report, self._position, self._ranks.rank)
+            self._publisher.announce(self.report)
+            if is_last and not (self.report.halted and self._options.on_leak == "raise"):
+                self._publisher.conclude(self.report)
+
+    def _halt(self) -> None:
+        self.report.halted = True
+        self.report.checkpoint, self.report.checkpoint_error = save_halt_checkpoint(self._loop, self._faults)
+        self._rows.catch_up()
+        self._publish(is_last=True)
+        # A rank that exits first gets the others killed, so none goes before the report is written.
+        self._ranks.wait()
+        if self._options.on_leak == "raise":
+            raise LeakError(self.report)
+
+    def _report_alone(self, error: BaseException) -> None:
+        if (engine := self._engine) is None:
+            return
+        explained = engine.explain_out_of_memory(error) if is_out_of_memory(error) else ()
+        self.report = replace(self._report_with_last_news(), out_of_memory=explained, finished=True)
+        self._loop.reported(self.report)
+        self._rows.catch_up()
+        self._publisher.chart(worst_rows([self._rows.take()]))
+        if self._ranks.speaks or explained:
+            self._publisher.save(self.report, self._position, self._ranks.rank)
+        if explained:
+            self._publisher.announce(self.report)
+            self._publisher.conclude(self.report)

@@ -1,0 +1,1 @@
+"""The public tools that need no running job."""

@@ -1,0 +1,68 @@
+"""Trends, the budget and the report's file, on played readings."""
+
+import random
+
+import pytest
+from played import MIB, Machine
+from support import SteadyClock, only
+
+from gradleak import Report
+from gradleak.report.store import Store
+
+noise = random.Random(0)
+HEALTHY = {
+    "flat": lambda step: 0,
+    "noise": lambda step: noise.uniform(0, 50 * MIB),
+    "warm-up": lambda step: min(step, 60) * MIB,
+    "stairs": lambda step: 200 * MIB * sum(step > at for at in (300, 2_000, 7_000)),
+    "sawtooth": lambda step: step % 40 * MIB,
+}
+
+
+@pytest.mark.parametrize("shape", HEALTHY)
+def test_healthy_memory_gives_no_finding(shape):
+    report = Machine(HEALTHY[shape]).play(100_000 if shape == "flat" else 10_000, on_leak="raise")
+    assert (report.findings, report.halted) == ([], False)
+
+
+@pytest.mark.parametrize("start", [0, 5_000, 90_000])
+def test_growth_is_suspected_soon_after_it_begins(start):
+    finding = only(Machine(lambda step: max(0, step - start) * 50_000).play(start + 600))
+    assert (finding.confirmed, finding.bytes_per_step) == (False, pytest.approx(50_000, rel=0.1))
+    assert start + 100 <= finding.step <= start + 300
+
+
+@pytest.mark.parametrize("steps_to_death", [30, 400, 20_000])
+def test_the_default_budget_halts_before_memory_runs_out(steps_to_death):
+    report = Machine(lambda step: step * 4096 * MIB / steps_to_death).play(10**6, on_leak="stop")
+    assert (report.halted, only(report).confirmed) == (True, True)
+    assert 0.75 <= report.steps / steps_to_death <= 0.9
+
+
+def test_the_default_budget_lets_a_run_finish_that_will_fit():
+    assert not Machine(lambda step: step * 4 * MIB).play(1_000, on_leak="stop").halted
+
+
+def test_max_growth_is_counted_from_where_the_growth_began():
+    report = Machine(lambda step: max(0, step - 3_000) * MIB).play(10**6, max_growth=200 * MIB, on_leak="stop")
+    assert report.steps == pytest.approx(3_200, abs=25)
+
+
+def test_a_played_run_gives_the_same_report_each_time():
+    first, second = (Machine(lambda step: step * MIB).play(10**6, on_leak="stop") for _ in "12")
+    assert (first.steps, first.history, str(first)) == (second.steps, second.history, str(second))
+
+
+def test_the_file_is_unfinished_until_the_end_and_at_most_seconds_old():
+    class TenStepsASecond(SteadyClock):
+        def now(self):
+            return machine.step / 10
+
+    stored = {}
+    machine = Machine(each_step=lambda step: step % 20 == 1 and stored.update({step: Report.load("out/report.json")}))
+    machine.store = Store("out")
+    machine.play(400, clock=TenStepsASecond())
+    assert not any(report.finished or "no leak found" in str(report) for report in stored.values())
+    assert max(step - report.steps for step, report in stored.items()) <= 80
+    assert len({report.steps for report in stored.values()}) <= 9
+    assert (Report.load("out/report.json").finished, Report.load("out/report.json").steps) == (True, 400)
