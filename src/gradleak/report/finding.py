@@ -38,6 +38,8 @@ class Finding:
     notes: tuple[str, ...] = ()
     callers: tuple[str, ...] = ()
     """The user's lines that lead to `location`, nearest first, each as its place and its text."""
+    is_line_certain: bool = True
+    """False where the line was found by its text, and not seen to run."""
     bytes_so_far: float = 0.0
     began_at: int | None = None
     """The step at which the growth began."""

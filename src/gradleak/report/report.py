@@ -168,6 +168,6 @@ _OPTIONAL_FINDING_FIELDS: dict[str, _Check] = {
     "callers": _list_of(_is(str)),
     "bytes_so_far": _is_number,
     "limit": _or_none(_is(str)),
-    "is_released": _is(bool),
+    **dict.fromkeys(("is_released", "is_line_certain"), _is(bool)),
 }
 _MEMORY_FIELDS: dict[str, _Check] = {"device": _is(str), "parts": _is_bytes_by_name, "by_module": _is_bytes_by_name}
