@@ -25,6 +25,8 @@ MEASURES = {
     "gpu_allocated": Measure("allocated GPU memory", True, True, 128, MIB),
     "host_heap": Measure("the C heap", False, True, 768, MIB),
     "python": Measure("Python objects", False, True, 768, MIB),
+    "gpu_outside": Measure("GPU memory outside torch's allocator", True, True, 16 * KIB, 64 * MIB),
+    "shared": Measure("shared and pinned memory", False, True, 16 * KIB, 64 * MIB),
     "gpu_reserved": Measure("reserved GPU memory", True, False, 64 * KIB, 128 * MIB),
     "anonymous": Measure("resident memory", False, False, 16 * KIB, 64 * MIB),
 }
