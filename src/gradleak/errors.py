@@ -12,8 +12,12 @@ class LeakError(RuntimeError):
     """A leak was confirmed. Prints as the diagnosis, and `report` holds the findings."""
 
     def __init__(self, report: Report) -> None:
-        super().__init__(report)
+        # Accelerate searches the first argument of every RuntimeError for words, so that must be text.
+        super().__init__(str(report))
         self.report = report
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.report,), vars(self)
 
 
 class LeakWarning(UserWarning):

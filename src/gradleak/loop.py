@@ -9,6 +9,7 @@ import torch
 
 from gradleak.detect.progress import Progress
 from gradleak.heap.census import Roots
+from gradleak.report.finding import Finding
 from gradleak.report.publisher import Charts
 from gradleak.report.report import Report
 from gradleak.report.store import Store
@@ -47,11 +48,19 @@ class Loop:
     ranks = Ranks()
     store: Store | None = None
     """Where the report and a halt's checkpoint go."""
+    checkpoint_store: Store | None = None
+    """Where a halt's checkpoint goes, if not to `store`."""
     log_every = 0
     """In positions. 0 logs nothing."""
     has_validation = False
     spare_folders: Sequence[str] = ()
     """For a checkpoint that cannot be written to `store`."""
+    is_quiet = False
+    """Another process tells the user what `store` holds, so the session prints no finding."""
+    has_returned = False
+    """The loop's locals are gone by the time of `finish`, so a last review would take a leak for released."""
+    earlier_findings: Sequence[Finding] = ()
+    """What the earlier runs of this process have left behind."""
 
     def device(self) -> torch.device:
         return torch.device("cpu")

@@ -24,6 +24,7 @@ from gradleak.report.report import Report
 from gradleak.report.rows import PendingRows, worst_rows
 
 BATCHES_PER_EXCHANGE = 10
+_SECONDS_TO_FIRST_SAVE = 1.0
 _SECONDS_PER_SAVE = 5.0
 # A slow disk or a remote folder gets its report less often.
 _SHARE_FOR_SAVING = 0.001
@@ -122,7 +123,7 @@ class Session:
         """The run has ended without an error. Collective."""
         try:
             if not self.report.halted:
-                if self._engine is not None:
+                if self._engine is not None and not self._loop.has_returned:
                     self._faults.run(_STEP, self._engine.finish)
                 if not self._rows.last_step:
                     self._rows.catch_up()
@@ -170,7 +171,8 @@ class Session:
         if self._ranks.speaks and self._loop.store is not None:
             self._publisher.write(self._report_with_last_news(), self._ranks.rank)
         end = self._clock.now()
-        self._save_due = end + max(_SECONDS_PER_SAVE, (end - start) / _SHARE_FOR_SAVING * bool(self.batches))
+        wait = max(_SECONDS_PER_SAVE, (end - start) / _SHARE_FOR_SAVING) if self.batches else _SECONDS_TO_FIRST_SAVE
+        self._save_due = end + wait
 
     def _exchange_news(self, in_validation: bool = False) -> None:
         has_news = self._engine is not None and self._engine.findings.has_news
@@ -193,6 +195,7 @@ class Session:
         report = Report(steps=self.batches, history=self._history.columns(), finished=False)
         if (engine := self._engine) is not None:
             self._faults.attempt("listing the findings", engine.fill, report)
+        report.findings += self._loop.earlier_findings
         for findings in (report.findings, report.released):
             findings[:] = [replace(finding, ranks=(self._ranks.rank,)) for finding in findings]
         return report
@@ -220,6 +223,7 @@ class Session:
         self._loop.reported(self.report)
         if self._ranks.speaks:
             self._publisher.save(self.report, self._position, self._ranks.rank)
+        if self._ranks.speaks and not self._loop.is_quiet:
             self._publisher.announce(self.report)
             if is_last and not (self.report.halted and self._options.on_leak == "raise"):
                 self._publisher.conclude(self.report)
@@ -244,6 +248,6 @@ class Session:
         self._publisher.chart(worst_rows([self._rows.take()]))
         if self._ranks.speaks or explained:
             self._publisher.save(self.report, self._position, self._ranks.rank)
-        if explained:
+        if explained and not self._loop.is_quiet:
             self._publisher.announce(self.report)
             self._publisher.conclude(self.report)

@@ -32,7 +32,8 @@ def status(finding: Finding) -> str:
     ranks = ", ".join(map(str, finding.ranks[:_MOST_RANKS]))
     if len(finding.ranks) > _MOST_RANKS:
         ranks += f" and {len(finding.ranks) - _MOST_RANKS} more"
-    return f"{finding.kind}, {state} at step {finding.step}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
+    when = "between runs" if finding.phase == "between_runs" else f"at step {finding.step}"
+    return f"{finding.kind}, {state} {when}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
 
 
 def forecast(finding: Finding) -> list[str]:
@@ -51,6 +52,8 @@ def verdict(report: Report) -> str:
         return f"out of memory after {batches}."
     if not report.finished and not report.findings:
         return f"the run did not finish. It had no finding after {batches}."
+    if not report.findings and not report.steps:
+        return "no step was seen, so nothing was checked."
     if not report.findings:
         return f"no leak found in {batches}."
     repaired = sum(finding.repaired for finding in report.findings)
@@ -63,7 +66,8 @@ def verdict(report: Report) -> str:
 def outcome(report: Report) -> list[str]:
     lines = [f"gradleak: {verdict(report)}", *report.out_of_memory]
     if report.checkpoint:
-        lines.append(f"Mend the leak, then resume with ckpt_path={report.checkpoint!r}")
+        argument = "ckpt_path" if report.checkpoint.endswith(".ckpt") else "resume_from_checkpoint"
+        lines.append(f"Mend the leak, then resume with {argument}={report.checkpoint!r}")
     if report.checkpoint_error:
         where = " to the first folder" if report.checkpoint else ""
         lines.append(f"The checkpoint could not be written{where}: {report.checkpoint_error}")
