@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Callable, TypeVar
 
 import torch
 
@@ -34,8 +34,17 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return flag
 
+    def start_any(self, flag: bool) -> Callable[[], bool]:
+        """Like `any`, but the answer is asked for later, by when the other ranks have given theirs."""
+        answer = self.any(flag)
+        return lambda: answer
+
     def gather(self, value: _T) -> list[_T]:
         return [value]
+
+    def collect(self, value: _T) -> list[_T]:
+        """Like `gather`, for what only the rank that speaks needs. The others may get an empty list."""
+        return self.gather(value)
 
     def wait(self) -> None:
         """Return once every rank has called this."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -58,6 +59,7 @@ class Session:
         self._rows = PendingRows(self._history)
         self._position = loop.position(0)
         self._may_log_from = 0
+        self._wants_exchange: Callable[[], bool] = bool
         self._validated_in_epoch = False
         self._save_due = self._clock.now()
         # At once, so that an earlier run's report cannot pass for this one's.
@@ -92,8 +94,8 @@ class Session:
             self._faults.run(_STEP, self._take_whole_sample, engine, batch, is_logged)
         if self._ranks.count > 1:
             # Ranks may have different numbers of batches to evaluate, so only training can keep them in step.
-            if self._loop.phase == "training" and self.batches % BATCHES_PER_EXCHANGE == 0:
-                self._exchange_news()
+            if self._loop.phase == "training":
+                self._keep_in_step()
         elif self._rows.waiting or (engine and engine.findings.has_news):
             self._exchange_news()
 
@@ -174,11 +176,22 @@ class Session:
         wait = max(_SECONDS_PER_SAVE, (end - start) / _SHARE_FOR_SAVING) if self.batches else _SECONDS_TO_FIRST_SAVE
         self._save_due = end + wait
 
+    def _has_news(self) -> bool:
+        return self._engine is not None and self._engine.findings.has_news
+
+    def _keep_in_step(self) -> None:
+        """The ranks are asked a batch before their answer is needed, so that none waits for another."""
+        batches_left = -self.batches % BATCHES_PER_EXCHANGE
+        if batches_left == 1:
+            will_log = self.batches >= self._may_log_from
+            self._wants_exchange = self._ranks.start_any(self._has_news() or will_log or bool(self._rows.waiting))
+        elif batches_left == 0 and self._wants_exchange():
+            self._exchange_news()
+
     def _exchange_news(self, in_validation: bool = False) -> None:
-        has_news = self._engine is not None and self._engine.findings.has_news
-        if not self._ranks.any(has_news or bool(self._rows.waiting)) or self.report.halted:
+        if self.report.halted:
             return
-        if not self._ranks.any(has_news):
+        if not self._ranks.any(self._has_news()):
             self._chart()
             return
         self._share()
@@ -189,7 +202,7 @@ class Session:
             self._publish(is_last=False)
 
     def _chart(self) -> None:
-        self._publisher.chart(worst_rows(self._ranks.gather(self._rows.take())))
+        self._publisher.chart(worst_rows(self._ranks.collect(self._rows.take())))
 
     def _own_report(self) -> Report:
         report = Report(steps=self.batches, history=self._history.columns(), finished=False)

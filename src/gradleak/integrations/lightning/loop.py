@@ -49,7 +49,8 @@ class TrainerLoop(Loop):
         return roots_of(self._trainer)
 
     def charts(self) -> list[Charts]:
-        opened = (self._faults.run("opening a logger", charts_for, logger) for logger in self._trainer.loggers)
+        loggers = self._trainer.loggers
+        opened = (self._faults.run("opening a logger", charts_for, logger, self.log_every) for logger in loggers)
         return [charts for charts in opened if charts]
 
     def position(self, batches: int) -> int:
