@@ -56,6 +56,8 @@ def telling(rising: Mapping[str, Growth]) -> dict[str, Growth]:
 
 def explains(suspects: Sequence[Suspect], measure: str, growth: Growth, share: float = _EXPLAINING_SHARE) -> bool:
     """Whether the suspects account for a measure's growth."""
+    if measure == "gpu_outside":
+        return False  # Suspects are weighed by their tensors, which are all inside the allocator.
     about = MEASURES[measure]
     local = [suspect for suspect in suspects if not suspect.is_in_workers]
     rate = sum(suspect.rate_on(about.on_gpu) for suspect in local)

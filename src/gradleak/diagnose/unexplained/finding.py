@@ -37,6 +37,18 @@ _BY_MEASURE = {
         "That points to fragmentation of torch's allocator, which varying shapes cause.",
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes.",
     ),
+    "gpu_outside": (
+        "GPU memory outside torch's allocator",
+        "NVML counts it for this process, and no tensor holds it. That points to a library that calls cudaMalloc "
+        "itself, or to plans and kernels that are kept for each new input shape.",
+        "reuse or free the handles of libraries such as CuPy, FAISS, DALI or your own extension. If shapes vary, pad "
+        "them to a few, or lower torch.backends.cuda.cufft_plan_cache.max_size.",
+    ),
+    "shared": (
+        "shared or pinned memory",
+        "That points to tensors from loader workers, share_memory_() or pin_memory() that something keeps.",
+        "clone() what you keep from a batch, and reuse one pinned buffer in place of pinning each new tensor.",
+    ),
     "host_heap": (
         "native memory",
         "That points to a native cache, such as kernels kept for each new input shape, or to a leak in a C extension.",
