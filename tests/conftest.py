@@ -37,7 +37,8 @@ def _isolated(monkeypatch, tmp_path, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests")))
     monkeypatch.chdir(tmp_path)
     # The monitor takes every loaded test file for the user's code, and would read what the others do to their holders.
-    for name in [name for name in sys.modules if name.startswith("test_") and name != request.module.__name__]:
+    kept = {request.module.__name__, *["mechanisms"] * (request.module.__name__ == "test_mechanisms")}
+    for name in [name for name in sys.modules if name.startswith(("test_", "mechanisms")) and name not in kept]:
         monkeypatch.delitem(sys.modules, name)
     thresholds = gc.get_threshold()
     if request.module.__name__ not in ("test_mechanisms", "test_healthy_runs"):

@@ -222,7 +222,7 @@ class MetricsNeverReset(Job):
             self.scores.reset()
 
 
-@leaks("tensor_growth", "CachedMethod.embed", "def embed(", "never hits")
+@leaks("tensor_growth", "CachedMethod.embed", "self.embed(hidden", "never hits")
 class CachedMethod(Job):
     @functools.cache  # noqa: B019
     def embed(self, x):
@@ -245,7 +245,7 @@ def forever(loader):
         yield from loader
 
 
-@leaks("tensor_growth", "pl_module.stream", "itertools.cycle(", "yield from")
+@leaks("tensor_growth", "pl_module.stream", "next(self.stream)", "yield from")
 class CycledLoader(Job):
     def prepare(self):
         self.stream = forever(DataLoader(Noise())) if self.fixed else itertools.cycle(DataLoader(Noise()))
@@ -263,7 +263,7 @@ class StoredExceptions(Job):
             self.kept.append(str(error) if self.fixed else error)
 
 
-@leaks("tensor_growth", "pl_module.pending.queue", "self.pending.put(", "clear it")
+@leaks("tensor_growth", "pl_module.pending.queue", "self.pending.put(", "take out")
 class UndrainedQueue(Job):
     def prepare(self):
         self.pending = queue.Queue()

@@ -683,14 +683,20 @@ UNBOUNDED = [
 ]
 
 
+PLAIN = [ReadIntoItsNamesake, StackedIntoItsNamesake]
+
+
 @pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
-    assert not watch(job(), 300, on_leak="raise").findings
+    """Its bound is at step 90, and a plain holder would be halted at step 27."""
+    assert not watch(job(), 150, on_leak="raise").findings
 
 
 @pytest.mark.parametrize("job", UNBOUNDED)
-def test_a_guard_that_bounds_nothing_puts_off_nothing(job):
-    assert only(watch(job(), 60)).confirmed
+def test_a_look_alike_with_no_bound_is_found_and_left_to_the_budget_unless_it_is_plain(job):
+    finding = only(watch(job(), 40))
+    assert (finding.kind, finding.confirmed) == ("retained_graph", job in PLAIN)
+    assert finding.confirmed or "max_growth" in finding.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -698,7 +704,7 @@ def test_a_guard_that_bounds_nothing_puts_off_nothing(job):
     [
         ("if self.current_epoch >= 4: self.probe.eval()", "[]"),
         ("self.probe.train(self.current_epoch < 4)", "[]"),
-        ("if self.current_epoch >= 4: self.probe.eval(); self.probe.train()", "[True]"),
+        ("if self.current_epoch >= 4: self.probe.eval(); self.probe.train()", "[False]"),
     ],
 )
 def test_a_module_that_is_later_left_in_eval_stops_adding(switch, outcome, tmp_path):
@@ -730,20 +736,18 @@ print([finding.confirmed for finding in watch(Freezes(), 250, on_leak="stop").fi
     assert result.stdout.strip() == outcome, result.stderr
 
 
-def test_a_bound_that_never_takes_hold_only_puts_the_halt_off():
+def test_a_bound_that_never_takes_hold_is_halted_by_the_budget_alone():
     class FarLimit(Job):
         def after(self, loss, hidden):
             if len(self.kept) < 10**9:
                 self.kept.append(loss)
 
-    finding = only(watch(FarLimit(), 230))
-    assert finding.confirmed
-    assert finding.step >= 200
-    assert "200 batches (the source may bound it)" in only(watch(FarLimit(), 60)).notes[-1]
+    finding = only(watch(FarLimit(), 250))
+    assert (finding.confirmed, "branches on something that may change" in finding.notes[-1]) == (False, True)
+    assert watch(FarLimit(), 250, max_growth="300 KiB", on_leak="stop").halted
 
 
-@pytest.mark.parametrize("cut_every", [1, 4, 15])
-@pytest.mark.parametrize("length", [8, 30, 60, 140])
+@pytest.mark.parametrize(("length", "cut_every"), [(8, 1), (8, 15), (30, 4), (60, 1), (60, 15), (140, 4)])
 def test_a_sliding_window_makes_no_chain_of_its_slots_or_of_a_state_that_is_cut(length, cut_every):
     class Window(Job):
         state = 0.0

@@ -79,11 +79,11 @@ def test_blames_only_the_attribute_that_closes_the_cycle(name):
     assert "ctx.source" not in str(finding)
 
 
-def test_the_diagnosis_has_cost_forecast_and_fix():
+def test_the_diagnosis_has_cost_and_fix():
     finding = assert_cycle(watch(Cyclic(), 8), "Gate.ctx.gate")
     assert (finding.step, finding.nodes_per_step, finding.device, finding.ranks) == (3, 3, "cpu", (0,))
-    assert finding.steps_to_oom > 100
-    for part in ("output -> grad_fn -> ctx.gate -> output", "ctx.gate = x.tanh()", "save_for_backward", "too rarely"):
+    assert finding.steps_to_oom is None
+    for part in ("output -> grad_fn -> ctx.gate -> output", "ctx.gate = x.tanh()", "save_for_backward", "sawtooth"):
         assert part in str(finding)
 
 

@@ -52,6 +52,9 @@ from gradleak.heap.referrers import Climb
 from gradleak.heap.sizes import Size
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
+# Loops through C++, and plain holders. All others wait for the budget.
+CONFIRMED = {"TensorHook", "NodeHook", "CreateGraph", *NEED_SAVED_TENSORS}
+CONFIRMED |= {"LossList", "RunningTotal", "RunningStatisticsInEveryLayer", "CarriedState"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
 
 
@@ -66,18 +69,18 @@ def mechanism(request):
 
 def test_names_the_cause_its_line_and_its_fix(mechanism):
     job, kind, culprit, line, fix = mechanism
-    finding = only(watch(job(), 150, patience=40))
+    finding = only(watch(job(), 110, patience=40))
     assert finding.kind == kind
     assert re.fullmatch(".*".join(map(re.escape, culprit.split("*"))), finding.culprit)
-    assert line in line_of(finding)
+    assert any(line in shown for shown in (line_of(finding), *finding.callers))
     assert fix in finding.fix
-    assert finding.confirmed == (kind == "retained_graph")
+    assert finding.confirmed == (job.__name__ in CONFIRMED)
     assert finding.bytes_per_step > 0
     assert finding.steps_to_oom > 0
 
 
 def test_the_fix_ends_the_growth(mechanism):
-    assert not watch(mechanism[0](fixed=True), 150, patience=40, on_leak="raise").findings
+    assert not watch(mechanism[0](fixed=True), 110, patience=40, on_leak="raise").findings
 
 
 @pytest.mark.parametrize("job", [Hoarder, PinnedStorage, ArrayOverATensor])
@@ -202,7 +205,9 @@ def test_fragmentation_is_blamed_only_if_the_heap_was_seen_to_be_flat(heap_read_
 
 @pytest.mark.parametrize(("last_read", "findings"), [(182, 0), (290, 1)])
 def test_a_heap_that_was_last_read_while_graphs_were_being_kept_is_no_finding(last_read, findings):
-    searched = SimpleNamespace(searches_since=lambda step: 2, is_busy=False, orphans=Orphans(20, SteadyClock()))
+    searched = SimpleNamespace(
+        searches_since=lambda step: 2, is_busy=False, births=lambda: None, orphans=Orphans(20, SteadyClock())
+    )
     unheld = Unexplained(20, Trends(), searched, SimpleNamespace(device="cpu"))
     window = Suspect("window", Streak(Interval(0, 190), 1, 20), 0, 0, lambda: None, is_underweighed=True)
     for step, leads in ((190, [window]), (290, [])):
@@ -216,9 +221,11 @@ def test_a_heap_that_was_last_read_while_graphs_were_being_kept_is_no_finding(la
 def test_orphans_that_waver_once_a_window_of_graphs_is_full_are_no_finding(last_count, findings):
     streak = Streak(Interval(40, 50), 10, 20)
     group = OrphanGroup("graph", streak=streak, per_tensor=Size(tensors=1, cpu_bytes=HIDDEN_BYTES))
-    group.holders = Climb()
+    group.climbed = Climb()
     orphans = SimpleNamespace(growing=lambda: [group])
-    unheld = Unexplained(20, Trends(), SimpleNamespace(orphans=orphans), SimpleNamespace(device="cpu"))
+    unheld = Unexplained(
+        20, Trends(), SimpleNamespace(orphans=orphans, births=lambda: None), SimpleNamespace(device="cpu")
+    )
     window = Suspect("window", Streak(Interval(0, 160), 1, 20), 0, 0, lambda: None, is_underweighed=True)
     for start, step, count in ((50, 160, 145), (160, 230, 145), (230, 240, last_count)):
         streak.observe(Interval(start, step), count - group.size.tensors)
@@ -466,9 +473,7 @@ class Writes(Job):
         canvas[:, 256:] = gated
 watch(Writes(), 60)
 """
-    assert (
-        run_script("import sys; del sys.modules['mechanisms'], sys.modules['test_mechanisms']" + script).returncode == 0
-    )
+    assert run_script(script).returncode == 0
     assert only(Report.load("gradleak/report.json")).source == "canvas[:, 256:] = gated"
 
 

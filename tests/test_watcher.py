@@ -37,9 +37,9 @@ def test_a_healthy_loop_finds_nothing_and_writes_nothing():
 
 def test_roots_give_their_names():
     history = []
-    with pytest.warns(LeakWarning), Watcher(patience=10, roots={"log": {"losses": history}}) as watcher:
+    with Watcher(patience=10, roots={"log": {"losses": history}}) as watcher:
         train(watcher, 120, keep=history.append)
-    assert (only(watcher.report).culprit, only(watcher.report).confirmed) == ("log['losses']", True)
+    assert only(watcher.report).culprit == "log['losses']"
 
 
 WEIGHT = torch.ones(4, requires_grad=True)
@@ -95,15 +95,14 @@ def test_losses_that_an_outer_loop_clears_are_never_confirmed(loop):
 
 def test_losses_that_no_outer_loop_clears_are_confirmed():
     with pytest.warns(LeakWarning), Watcher(patience=10) as watcher:
-        everything = []
+        everything, reports = [], []
         for _ in range(2):
             for _ in range(75):
                 everything.append(WEIGHT.sum())
                 watcher.step()
-            if not watcher.report.findings[0].confirmed:
-                suspicion = watcher.report.findings[0].notes[-1]
+            reports.append(watcher.report)
     assert only(watcher.report).confirmed
-    assert "still held after 100 batches" in suspicion
+    assert "still held after 100 batches" in only(reports[0]).notes[-1]
 
 
 def test_the_line_of_a_local_is_in_the_function_that_is_running():

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from types import CodeType, FrameType
 from typing import Any, Callable
 
 import torch
@@ -42,6 +43,33 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def has_native_owner(tensor: Tensor) -> bool:
     """Whether C++ holds the tensor too, as a graph that has saved it does. Older torch cannot tell."""
     return hasattr(_TensorBase, "_use_count") and _TensorBase._use_count(tensor) > 1
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with each write in place to a tensor that can have a graph."""
+    with no_overrides():
+        return int(read(tensor, "_version")) if requires_grad(tensor) and not read(tensor, "is_inference")() else 0
+
+
+def starts_backward(code: CodeType) -> bool:
+    return code.co_name in ("backward", "grad") and code.co_filename == torch.autograd.__file__
+
+
+def backward_arguments(frame: FrameType) -> tuple[list[Tensor], bool]:
+    """Of a call for which `starts_backward` holds: where it starts, and whether it was told to retain the graph."""
+    arguments = frame.f_locals
+    given = arguments.get("tensors", arguments.get("outputs"))
+    heads: Any = given if type(given) in (list, tuple) else [given]
+    return [one for one in heads if issubclass(type(one), Tensor)], arguments.get("retain_graph") is True
+
+
+def installs_pack_hook(code: CodeType) -> bool:
+    return code is torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
+
+
+def is_rewritten(code: CodeType) -> bool:
+    """Whether Dynamo made this code out of a function that it compiled."""
+    return code in getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Any] | None:
@@ -91,6 +119,22 @@ _SPARSE_PARTS = {
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
+
+
+def tensors_on_storage(identity: int) -> int:
+    """Of a storage that `storages_of` has given. Its Python object, if torch keeps that, counts as one too."""
+    return int(torch._C._storage_Use_Count(identity)) - _storage_keeps_its_object()
+
+
+@functools.cache
+def _storage_keeps_its_object() -> int:
+    tensor = torch.empty(1, device="cpu")
+    identity = tensor.untyped_storage()._cdata
+    return int(torch._C._storage_Use_Count(identity)) - 1
+
+
+def is_shared(tensor: Tensor) -> bool:
+    return read(tensor, "layout") is torch.strided and bool(_TensorBase.untyped_storage(tensor).is_shared())
 
 
 def is_wrapper(kind: type) -> bool:
@@ -186,13 +230,30 @@ def profiler_is_recording() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
 def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes of an `nn.Module`, with its children, parameters and buffers under the names that users type."""
     members = dict(attributes)
-    for registry in ("_modules", "_parameters", "_buffers"):
+    for registry in _REGISTRIES:
         if issubclass(type(members.get(registry)), dict):
             members.update(dict.items(members.pop(registry)))
     return members
+
+
+def module_member(attributes: dict[str, Any], name: str) -> Any:
+    """One child, parameter or buffer of an `nn.Module`, or None."""
+    for registry in _REGISTRIES:
+        members: Any = attributes.get(registry)
+        if issubclass(type(members), dict) and dict.__contains__(members, name):
+            return dict.get(members, name)
+    return None
+
+
+def module_member_count(attributes: dict[str, Any]) -> int:
+    registries: list[Any] = list(map(attributes.get, _REGISTRIES))
+    return sum(dict.__len__(one) for one in registries if issubclass(type(one), dict))
 
 
 def is_buffer(module: object, name: str | None) -> bool:

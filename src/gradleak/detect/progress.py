@@ -20,4 +20,6 @@ class Progress:
     validations: int = 0
     last_epoch_end: int = -1
     """The step of the last epoch's end that every hook which might clear a holder has seen."""
+    reaction_steps: int = 0
+    """How long a halt takes to reach every rank."""
     ended: bool = False

@@ -34,6 +34,8 @@ class Streak:
         self.since = max(interval.start, interval.end - math.ceil(patience / 4))
         self.first_seen = self.last_rise = self._now = interval.end
         self.rises = 1
+        self.was_freed = False
+        """Set when it ends because its holder has given the memory back."""
         self.gained = self._first_gain = self.last_gain = self._largest_gain = gain
         self._was_stair = False
         self._first_steps = self._shortest_rise = interval.steps or patience

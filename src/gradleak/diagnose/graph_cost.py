@@ -87,10 +87,11 @@ def _held(heads: Sequence[Tensor], found: Walk, births: list[int], timeline: Tim
     return sorted(held, key=lambda entry: (-entry[0], not entry[2]))
 
 
-def describe_cost(cost: GraphCost, extra_bytes: float = 0.0) -> str:
+def describe_cost(cost: GraphCost, size: float | None = None, device: str | None = None) -> str:
+    """`size` on `device` stands in for the graph's own, where its holder keeps more."""
     if not cost.spans_steps:
         return "Too little of its graph could be walked safely to weigh it, so the figures are lower bounds."
     bulk = f", most of it in {cost.bulk}" if cost.bulk else ""
     least = "" if torch_private.shows_saved_tensors() else "at least "
-    amount = f"{least}{units.size(cost.bytes + extra_bytes)} on {cost.device}"
+    amount = f"{least}{units.size(size or cost.bytes)} on {device or cost.device}"
     return f"Each step leaves {units.counted(cost.nodes, 'node')} and {amount}{bulk}."

@@ -24,6 +24,9 @@ class Review:
     """Set for a review in the middle of a validation run: its batches since the last review."""
     batches_left: float = math.inf
     """For the growth under `pressure`: of the run, or of that validation run."""
+    is_before_validation: bool = False
+    garbage: Finding | None = None
+    """A reference cycle that is known to pin tensors."""
     is_urgent: bool = False
     is_post_mortem: bool = False
     is_exhaustive: bool = False
@@ -33,7 +36,10 @@ class Review:
 @dataclass
 class Verdict:
     findings: dict[str, Finding] = field(default_factory=dict)
+    released: list[Finding] = field(default_factory=list)
     has_suspects: bool = False
+    is_put_off: bool = False
+    """The budget is spent, but the holder may be released in time."""
     wants_attention: bool = False
     watches_validation: bool = False
     awaits_epoch_end: bool = False

@@ -15,8 +15,11 @@ from gradleak.report import units
 from gradleak.report.finding import Finding
 
 PATIENCES_PER_EPOCH = 10
-"""Stands in for an epoch of unknown length, and for a window that the source seems to trim."""
+"""Stands in for an epoch of unknown length."""
 _EXPLAINING_SHARE = 0.25
+_SHARE_OF_LIMIT = 0.8
+# It takes two reviews to see that a holder has outlived an epoch's end.
+_STEPS_PAST_EPOCH = 2
 _BLAMED_SHARE = 0.2
 # Small tensors between large ones can make resident memory grow this many times faster than they do.
 _MOST_FRAGMENTATION = 400
@@ -32,13 +35,24 @@ def graph_is_confirmed(
         return False
     if diagnosis.is_unreachable:
         return True
-    very_long = streak.span >= PATIENCES_PER_EPOCH * patience
-    if suspect.steps_to_full < math.inf or (diagnosis.is_trimmed and not very_long):
+    if doubt_about(suspect, diagnosis):
         return False
-    # It must go on growing in the new epoch: a cache with a slot for each batch is full by then.
+    # It must go on growing in the new epoch.
     if streak.last_rise > epoch_seen_at:
         return True
-    return very_long and progress.epoch_steps_left == math.inf and not diagnosis.is_cleared_each_epoch
+    return streak.span >= PATIENCES_PER_EPOCH * patience and progress.epoch_steps_left == math.inf
+
+
+def doubt_about(suspect: Suspect, diagnosis: Diagnosis) -> str | None:
+    """Why only the budget can confirm a holder of graphs. `holders/plain/` has the rule."""
+    return diagnosis.doubt or ("it has been released before" if suspect.longest_released >= 0 else None)
+
+
+def steps_until_limit(suspect: Suspect, rate: float, free: float, progress: Progress) -> float:
+    """The steps until a limit other than memory confirms it: when most is used, and the rest would go too."""
+    if rate * min(progress.steps_left, horizon(suspect, progress)) <= free:
+        return max(1.0, free / rate / 2)
+    return max(0.0, free - (1 - _SHARE_OF_LIMIT) * (free + rate * suspect.streak.span)) / rate
 
 
 def telling(rising: Mapping[str, Growth]) -> dict[str, Growth]:
@@ -67,7 +81,7 @@ def explains(suspects: Sequence[Suspect], measure: str, growth: Growth, share: f
 
 
 def weighed(suspect: Suspect, diagnosis: Diagnosis | None) -> Suspect:
-    """The lead with the rates of its graph, once that has been walked."""
+    """The suspect with the rates of its graph, once that has been walked."""
     if diagnosis is None or not diagnosis.is_weighed:
         return suspect
     size, on_host = diagnosis.finding.bytes_per_step, diagnosis.finding.device == "cpu"
@@ -89,34 +103,48 @@ def overspenders(
     return [
         (suspect, diagnosis)
         for suspect, diagnosis, rate in blamed
-        if rate >= _BLAMED_SHARE * fastest
-        and pressure.is_spent(share, min(steps_left, _horizon(suspect, diagnosis, progress)))
+        if rate >= _BLAMED_SHARE * fastest and pressure.is_spent(share, min(steps_left, horizon(suspect, progress)))
     ]
 
 
-def _horizon(suspect: Suspect, diagnosis: Diagnosis, progress: Progress) -> float:
-    lets_go = diagnosis.is_cleared_each_epoch or suspect.longest_released >= 0
-    return min(suspect.steps_to_full, progress.epoch_steps_left if lets_go else math.inf)
+def horizon(suspect: Suspect, progress: Progress) -> float:
+    """For how many more steps it is sure to grow. Until it has outlived an epoch's end, that may release it."""
+    may_let_go = suspect.watch is not None and progress.last_epoch_end < suspect.streak.first_seen
+    may_let_go |= suspect.longest_released >= 0
+    epoch_left = progress.epoch_steps_left + _STEPS_PAST_EPOCH + progress.reaction_steps
+    return min(suspect.steps_to_full, epoch_left if may_let_go else math.inf)
 
 
-def suspected(finding: Finding, max_growth: int | None, graph_rule: str = "") -> Finding:
-    """`graph_rule` is what would confirm a holder of graphs."""
-    budget = f"it grows past {units.size(max_growth)}" if max_growth else "it is about to exhaust memory"
-    condition = f"the graphs are still held after {graph_rule}, or {budget}" if graph_rule else budget
-    note = f"Only suspected. It is confirmed if {condition}, and withdrawn if it levels off."
+def suspected(finding: Finding, max_growth: int | None, graph_rule: str = "", doubt: str | None = None) -> Finding:
+    """`graph_rule` is what would confirm a plain holder of graphs, and `doubt` is why this one is not plain."""
+    budget = f"it grows past max_growth ({units.size(max_growth)})" if max_growth else "it is about to exhaust memory"
+    condition = f"the graphs are still held after {graph_rule}, or {budget}" if graph_rule and not doubt else budget
+    reason = f", as {doubt}" if doubt else ""
+    note = f"Only suspected{reason}. It is confirmed if {condition}, and withdrawn if it levels off."
+    if not max_growth and (doubt or not graph_rule):
+        note += " Set max_growth to confirm it sooner."
     return replace(finding, notes=(*finding.notes, note))
 
 
 def graph_rule(diagnosis: Diagnosis, progress: Progress, patience: int) -> str:
     if diagnosis.finding.kind != "retained_graph":
         return ""
-    wait = f"{PATIENCES_PER_EPOCH * patience:,} batches"
-    if progress.epoch_steps_left == math.inf and not diagnosis.is_cleared_each_epoch:
-        return wait
-    return f"an epoch's end and {wait} (the source may bound it)" if diagnosis.is_trimmed else "an epoch's end"
+    return f"{PATIENCES_PER_EPOCH * patience:,} batches" if progress.epoch_steps_left == math.inf else "an epoch's end"
 
 
-def over_budget(finding: Finding, pressure: Pressure) -> Finding:
+def released(finding: Finding, releaser: str | None, cause: str) -> Finding:
+    """`finding` is what was last said of it while it grew."""
+    by = f", probably by {releaser}" if releaser else ""
+    height = f"It rose to at least {units.size(finding.bytes_so_far)}, and was released {cause}{by}."
+    notes = (finding.notes[0], height, "That is no leak, but its peak may be what ends a larger run.")
+    summary = f"{finding.culprit} grew and was released"
+    return replace(finding, summary=summary, notes=notes, is_released=True, steps_to_oom=None, seconds_to_oom=None)
+
+
+def budget_note(pressure: Pressure) -> str:
     limit = "most of the memory that was free" if pressure.is_default else f"max_growth ({units.size(pressure.limit)})"
-    note = f"Memory has grown by {units.size(pressure.growth.total)}, which is past {limit}."
-    return replace(finding, confirmed=True, notes=(*finding.notes, note))
+    return f"It was confirmed when memory had grown by {units.size(pressure.growth.total)}, which is past {limit}."
+
+
+def confirmed(finding: Finding, why: str) -> Finding:
+    return replace(finding, confirmed=True, notes=(*finding.notes, why) if why else finding.notes)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Callable
 
 from gradleak.detect.streak import Streak
@@ -12,7 +13,7 @@ from gradleak.report.finding import Finding
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A suspect put into words, and what its source code says about whether it will let go."""
+    """A suspect put into words, and what is known about whether it will let go."""
 
     finding: Finding
     is_unreachable: bool = False
@@ -21,8 +22,10 @@ class Diagnosis:
     """Its graph was walked, so the finding's bytes are its whole cost."""
     host_rate: float = 0.0
     """What that graph costs on the host."""
-    is_trimmed: bool = False
-    is_cleared_each_epoch: bool = False
+    doubt: str | None = None
+    """Why a holder of graphs is not plain."""
+    releaser: str | None = None
+    """The place of the line that would release it."""
 
 
 @dataclass
@@ -44,6 +47,10 @@ class Suspect:
     longest_released: int = -1
     """The longest that it grew before letting go, if it ever has."""
     steps_to_full: float = math.inf
+    watch: Callable[[], None] | None = None
+    """Has its line traced from the next step on."""
+    other_rates: Mapping[str, float] = field(default_factory=dict)
+    """What a step uses up of limits other than memory."""
 
     def rate_on(self, gpu: bool) -> float:
         return self.gpu_rate if gpu else self.host_rate

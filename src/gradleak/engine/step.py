@@ -10,18 +10,21 @@ from functools import partial
 
 from gradleak import torch_private
 from gradleak.clock import Clock
-from gradleak.detect.budget import Budget, Pressure, steps_to_oom
+from gradleak.detect.budget import Budget, Pressure
 from gradleak.detect.progress import Progress
 from gradleak.detect.schedule import Schedule
 from gradleak.detect.timeline import Timeline
 from gradleak.detect.trends import Trends
 from gradleak.diagnose import out_of_memory
 from gradleak.diagnose.cycles.watch import CycleWatch
+from gradleak.diagnose.forecast import with_forecast
+from gradleak.diagnose.garbage.watch import GarbageWatch
 from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.reviewer import Reviewer
 from gradleak.engine.sampler import Sampler
 from gradleak.faults import Faults
 from gradleak.heap.collector import collector_paused
+from gradleak.locate.locator import Locator
 from gradleak.loop import Loop
 from gradleak.measure.sensors import Sensors
 from gradleak.measure.workers import has_workers
@@ -36,6 +39,7 @@ from gradleak.report.report import Report
 _MOST_FUNCTIONS_CHARTED = 32
 _MOST_SKIPPED = 4
 _EVIDENCE_STEPS = 6
+_TRACING = "tracing a step"
 _HOOKS_THAT_PILE_UP = 3
 # After a spent budget that confirmed nothing, the growth must be this much larger before the next review.
 _PRESSURE_BACK_OFF = 1.25
@@ -53,23 +57,34 @@ class Engine:
     def __init__(
         self, options: Options, loop: Loop, faults: Faults, sensors: Sensors, clock: Clock, reaction_steps: int = 0
     ) -> None:
-        self.progress = Progress(loop.phase)
+        self.progress = Progress(loop.phase, reaction_steps=reaction_steps)
         self.is_exhaustive = False
         """Search as hard as possible at every review, whatever it costs."""
         self.history = History()
-        self.findings = Findings(self._completed)
+        self.findings = Findings(self._with_forecast)
         self.sampler = Sampler(loop.device(), options.patience, sensors, clock, faults)
         self._options, self._faults, self._refresh = options, faults, loop.update_progress
         self._new_budget = partial(Budget, options.max_growth, self.sampler.memory.headroom, reaction_steps)
         self._trends, self._budget = Trends(), self._new_budget()
         self._schedule = Schedule(options.patience)
         self._timeline = Timeline(self.sampler.graph.boundary if self.sampler.graph else 0)
+        self._locator = Locator(options.patience)
+        self._garbage = GarbageWatch(self.sampler.memory.headroom)
         self._reviewer = Reviewer(
-            options, loop.roots, self._timeline, self._trends, self._budget, self.sampler.memory, sensors, clock
+            options,
+            loop.roots,
+            self._timeline,
+            self._trends,
+            self._budget,
+            self.sampler.memory,
+            sensors,
+            clock,
+            self._locator,
         )
         self._cycles = CycleWatch(options, self._timeline, partial(self._reviewer.census, every_graph=True))
         self._verdict = Verdict()
         self._has_met_cap = False
+        self._cycle_states: list[tuple[str, bool]] = []
         self._charted_functions: dict[str, str] = {}
         self._batches_since_review = self._reviewed_at = self._skipped = self._hooks_at_review = 0
         self._answered_growth: dict[str, float] = {}
@@ -92,6 +107,20 @@ class Engine:
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         """Finish a batch with a whole sample, and return that."""
+        if not self._locator.is_tracing:
+            sample = self._step(batch, position, is_logged)
+        else:
+            with self._locator.paused():
+                if self._faults.run(_TRACING, self._locator.step_ended) and self._verdict.findings:
+                    self._schedule.hurry(self.progress.step + 1)
+                sample = self._step(batch, position, is_logged)
+        self._faults.run(_TRACING, self._locator.start)
+        is_watchful = self._cycles.findings or self.is_exhaustive or self._locator.is_tracing
+        longest = 0 if is_watchful else self._schedule.next_look(self.progress.step) - self.progress.step - 1
+        self.sampler.start_fast_path(sample, longest, self._verdict.is_empty, self._calm_levels)
+        return sample
+
+    def _step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         self._end_fast_path()
         if self._epoch_end is not None:
             # Only now have the hooks on both sides of the epoch's end had their chance to clear a holder.
@@ -101,9 +130,9 @@ class Engine:
         step = self.progress.step = self.progress.step + 1
         self._batches_since_review += 1
         sample = self._take_sample(step, batch, position, is_logged)
+        if self._garbage.see(step, int(sample["tensors"])) and not self._cycles.is_involved():
+            self._faults.run("the diagnosis", self._attend_garbage)
         self._judge_sample(step, sample)
-        longest = 0 if self._cycles.findings or self.is_exhaustive else self._schedule.next_look(step) - step - 1
-        self.sampler.start_fast_path(sample, longest, self._verdict.is_empty, self._calm_levels)
         return sample
 
     def epoch_ended(self) -> None:
@@ -117,7 +146,8 @@ class Engine:
         is_wanted = self._verdict.wants_attention or self._verdict.watches_validation
         is_bracketed = count <= 3 or count & (count - 1) == 0 or is_wanted
         if is_bracketed and self._batches_since_review:
-            self._review()
+            self._review(is_before_validation=True)
+            self._faults.run(_TRACING, self._locator.start)
         self._validation = _Validation(self._new_budget(), is_bracketed)
 
     def validation_step(self, batches_left: float) -> None:
@@ -125,29 +155,37 @@ class Engine:
             return
         validation.batches += 1
         self._batches_since_review += 1
+        if self._locator.is_tracing:
+            self._faults.run(_TRACING, self._locator.step_ended)
         sample = self.sampler.memory.read(self.progress.step_seconds, logged=False)
         validation.trends.add(validation.batches, sample)
         if pressure := validation.budget.pressure(sample, validation.trends):
             self._answer(pressure, validation.batches, batches_left)
+            self._faults.run(_TRACING, self._locator.start)
 
     def validation_ended(self) -> None:
         validation, self._validation = self._validation, None
         self.progress.validations += 1
         if validation is not None and validation.is_bracketed:
             self._review()
+            self._faults.run(_TRACING, self._locator.start)
         self.sampler.resume()
 
     def finish(self) -> None:
         """A last review withdraws what has been released since the one before."""
         self.progress.ended = True
+        self._locator.stop()
         if self._verdict.has_suspects or self.findings.has_suspects():
             self._review()
 
     def fill(self, report: Report) -> None:
         """Put in what is known now."""
-        report.findings = self.findings.findings()
+        if self._cycles.findings:
+            self._update_cycles()
+        report.findings, report.released = self.findings.findings(), self.findings.released()
 
     def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
+        self._locator.stop()
         self._review(is_post_mortem=True)
         on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
         leaks = [one for one in self.findings.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
@@ -156,6 +194,7 @@ class Engine:
             return (verdict, *out_of_memory.largest_holders(self._reviewer.census(), on_gpu))
 
     def close(self) -> None:
+        self._locator.stop()
         self.sampler.memory.close()
 
     def _calm_levels(self) -> dict[str, float] | None:
@@ -218,8 +257,18 @@ class Engine:
     def _attend_function(self, name: str) -> None:
         with _looking():
             self._cycles.attend(name, self.progress.step)
-        found = {key: one for key, one in self._cycles.findings.items() if not self._options.ignores(one.culprit)}
-        self.findings.update("cycles", self._in_phase(found), self.progress.step)
+        if (states := [(one.culprit, one.repaired) for one in self._cycles.findings.values()]) != self._cycle_states:
+            self._cycle_states = states
+            self._update_cycles()
+
+    def _update_cycles(self) -> None:
+        self._update("cycles", self._cycles.current(self.sampler.memory.headroom))
+
+    def _attend_garbage(self) -> None:
+        with _looking():
+            released = self._garbage.attend(self.progress.step)
+        if released is not None and not self._options.ignores(released.culprit):
+            self.findings.release(released)
 
     def _can_skip_census(self) -> bool:
         """The first census is the baseline. Later ones are for growth, which workers could have unseen."""
@@ -241,8 +290,9 @@ class Engine:
         last = answered.get(pressure.measure, 0)
         if last <= growth.total < _PRESSURE_BACK_OFF * last or not pressure.is_spent(1.0, batches_left):
             return False
-        answered[pressure.measure] = growth.total
         self._review(is_urgent=True, pressure=pressure, batches_left=batches_left)
+        if not self._verdict.is_put_off:
+            answered[pressure.measure] = growth.total
         return True
 
     def _review(
@@ -251,6 +301,7 @@ class Engine:
         pressure: Pressure | None = None,
         batches_left: float = math.inf,
         is_post_mortem: bool = False,
+        is_before_validation: bool = False,
     ) -> None:
         progress, graph = self.progress, self.sampler.graph
         self._end_fast_path()
@@ -263,44 +314,41 @@ class Engine:
             pressure=pressure,
             validation_batches=self._batches_since_review if self._validation else 0,
             batches_left=batches_left,
+            is_before_validation=is_before_validation,
+            garbage=self._garbage.finding,
             is_urgent=is_urgent,
             is_post_mortem=is_post_mortem,
             is_exhaustive=self.is_exhaustive,
         )
         self._batches_since_review, self._skipped, self._reviewed_at = 0, 0, progress.step
         self._hooks_at_review = torch_private.hooks_ever_registered()
-        with _looking():
+        with self._locator.paused(), _looking():
             verdict = self._faults.run("the diagnosis", self._reviewer.review, review)
         if verdict is None:
             verdict = self._reviewer.without_census(review)
         self._verdict = verdict
         if verdict.is_empty:
             self.sampler.memory.recount_python()
-        self.findings.update("reviews", self._in_phase(verdict.findings), progress.step)
+        self._update("reviews", verdict.findings)
+        for finding in verdict.released:
+            self.findings.release(finding)
         self._schedule.census_taken(progress.step, verdict.wants_attention or self.is_exhaustive)
         self._schedule.hurry(verdict.next_look)
         # The last review can withdraw a suspect only if the one before leaves time to see it rest.
         if 0 < verdict.longest_pause < progress.steps_left:
             self._schedule.hurry(progress.step + progress.steps_left - verdict.longest_pause)
 
-    def _in_phase(self, findings: dict[str, Finding]) -> dict[str, Finding]:
-        phase = self.progress.phase
-        return findings if phase == "training" else {key: replace(one, phase=phase) for key, one in findings.items()}
+    def _update(self, source: str, findings: dict[str, Finding]) -> None:
+        self.findings.update(source, {key: self._completed(one) for key, one in findings.items()}, self.progress.step)
 
     def _completed(self, finding: Finding) -> Finding:
         if pattern := self._options.near_miss(finding.culprit):
             note = f"ignore={pattern!r} does not match it. If it is meant to grow, pass {finding.culprit!r}."
             finding = replace(finding, notes=(*finding.notes, note))
-        return self._with_forecast(finding)
+        return finding if self.progress.phase == "training" else replace(finding, phase=self.progress.phase)
 
     def _with_forecast(self, finding: Finding) -> Finding:
-        if finding.repaired:
-            return finding
-        steps = finding.steps_to_oom
-        if steps is None:
-            steps = steps_to_oom(self.sampler.memory.headroom(finding.device != "cpu"), finding.bytes_per_step)
-        seconds = None if steps is None or not self.progress.step_seconds else steps * self.progress.step_seconds
-        return replace(finding, steps_to_oom=steps, seconds_to_oom=seconds)
+        return with_forecast(finding, self.progress, self.sampler.memory)
 
 
 class _Validation:

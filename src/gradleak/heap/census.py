@@ -6,17 +6,15 @@ import heapq
 import itertools
 import types
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 
 from gradleak import torch_private
-from gradleak.diagnose.concordance import Concordance
-from gradleak.diagnose.source import Running, files_of
 from gradleak.heap import objects
 from gradleak.heap.objects import SCALARS, Category, Edge, Link, Shape
+from gradleak.heap.roots import Roots
 from gradleak.heap.sizes import Holding, Sizer
 from gradleak.heap.user_code import UserCode
 
@@ -29,40 +27,24 @@ _LONG_TEXT = 1024
 _EMPTIES = frozenset(map(id, (dict, list, tuple, set, deque, OrderedDict)))
 
 
-@dataclass
-class Roots:
-    """Where a census starts."""
-
-    own: Mapping[str, object]
-    """The user's objects, under the names that the user knows them by."""
-    framework: Mapping[str, object] = field(default_factory=dict)
-    """Searched last, so that anything which has a name of the user's is found under that."""
-    internals: Mapping[str, object] = field(default_factory=dict)
-    """Likewise, but only once something grows. Before Python 3.13, an object whose `__dict__` has been read is slower
-    for good, which for a Trainer's parts costs 30 microseconds a step."""
-    variables: Mapping[str, object] = field(default_factory=dict)
-    """Locals of the calling code, searched with its globals."""
-    running: tuple[Running, ...] = ()
-    """Where that code stands, innermost first."""
-    library: Mapping[str, object] = field(default_factory=dict)
-    """Globals of libraries that were seen to grow. Each is one holder."""
-    modules: tuple[str, ...] = ()
-    """Modules whose packages count as the user's even if they are installed."""
-    kept_on_purpose: tuple[str, ...] = ()
-    """Paths that grow by the framework's design."""
+__all__ = ["Census", "Place", "Roots"]
 
 
 class Place(Holding):
     """An object that has a path. Its size leaves out what has a longer path of its own."""
 
-    __slots__ = ("depth", "is_item", "item_depth", "name", "obj", "parent", "path")
+    __slots__ = ("depth", "is_item", "item_depth", "key", "link", "name", "obj", "parent", "path", "scope")
 
-    def __init__(self, path: str, obj: object, parent: Place | None, name: str | None, is_item: bool = False) -> None:
+    def __init__(self, path: str, obj: object, parent: Place | None, link: Link = Link.HIDDEN, key: Any = None) -> None:
         super().__init__()
-        self.path, self.obj, self.parent, self.name, self.is_item = path, obj, parent, name, is_item
+        self.path, self.obj, self.parent, self.link, self.key = path, obj, parent, link, key
+        self.name = objects.variable_name(link, key)
+        self.is_item = link is Link.ITEM or (type(key) is str and key.isdigit())
         self.depth: int = parent.depth + 1 if parent else 0
-        is_data = is_item and parent is not None and not issubclass(type(parent.obj), torch.nn.Module)
+        is_data = self.is_item and parent is not None and not issubclass(type(parent.obj), torch.nn.Module)
         self.item_depth: int = parent.item_depth + is_data if parent else 0
+        self.scope: Any = None
+        """For a root that is a variable: its globals, its class, or the code whose local it is."""
 
     def is_in(self, places: Container[Place]) -> bool:
         return any(one in places for one in self.ancestry())
@@ -82,17 +64,18 @@ class Census:
         """A light census leaves out `roots.internals`."""
         self.places: dict[str, Place] = {}
         """Parents come before their children."""
-        self.files = dict.fromkeys(one.file for one in roots.running)
-        """The user's source files that were met on the way."""
-        self.code = Concordance(self.files)
+        self.code = {id(one.code): one.code for one in roots.running}
+        """The user's functions that were met on the way."""
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        """The globals of the user's modules."""
         self.running = roots.running
         self.sizer = Sizer(every_graph)
         self._user_code = user_code
         self._queue: deque[Place] = deque()
         self._library_internals: deque[Place] = deque()
         self._unnamed: list[tuple[object, Place]] = []
+        self._roots: dict[int, Place] = {}
         self._owned: dict[int, bool] = {}
-        self._namespaces: set[int] = set()
         self._classes: list[type] = []
         self._globals: list[dict[str, Any]] = []
         with torch_private.no_overrides():
@@ -101,6 +84,16 @@ class Census:
     @property
     def is_complete(self) -> bool:
         return not self.sizer.is_exhausted
+
+    @property
+    def files(self) -> list[str]:
+        """The user's source files."""
+        modules = (variables.get("__file__") for variables in self.namespaces.values())
+        return list(
+            dict.fromkeys(
+                [*(code.co_filename for code in self.code.values()), *(one for one in modules if type(one) is str)]
+            )
+        )
 
     def _take(self, roots: Roots, is_light: bool) -> None:
         for name, obj in roots.own.items():
@@ -114,8 +107,9 @@ class Census:
             else:
                 self._add_root(name, obj, last)
         self._drain(self._queue)
-        for name, obj in roots.variables.items():
-            self._add_root(name, obj, self._queue)
+        for running in roots.running:
+            for name, obj in running.variables.items():
+                self._add_root(name, obj, self._queue, running.code)
         self._drain(self._queue)
         self._globals += self._user_code.namespaces()
         while (self._classes or self._globals or self._library_internals) and self.is_complete:
@@ -132,27 +126,31 @@ class Census:
         self._unnamed += [(place.obj, place) for place in whole]
         self._weigh_unnamed()
 
-    def _add_root(self, path: str, obj: object, queue: deque[Place]) -> None:
-        if id(type(obj)) not in SCALARS and id(obj) not in self.sizer.seen and path not in self.places:
+    def _add_root(self, path: str, obj: object, queue: deque[Place], scope: object = None) -> None:
+        is_scalar = id(type(obj)) in SCALARS and not (scope and obj.__sizeof__() > _LONG_TEXT)
+        name = path.rpartition(".")[2]
+        if not is_scalar and id(obj) not in self.sizer.seen and path not in self.places:
             self.sizer.seen[id(obj)] = obj
-            name = path.rpartition(".")[2]
-            self.places[path] = Place(path, obj, None, name if name.isidentifier() else None)
-            queue.append(self.places[path])
+            place = self.places[path] = self._roots[id(obj)] = Place(path, obj, None)
+            place.name, place.scope = name if name.isidentifier() else None, scope
+            queue.append(place)
+        elif scope is not None and (known := self._roots.get(id(obj))) and known.scope is None:
+            # The user has given it a name of their own choice, and the code knows it by this one.
+            known.name, known.scope = name, scope
 
     def _add_classes_and_globals(self) -> None:
         while self._globals or self._classes:
             if self._classes:
                 kind = self._classes.pop()
+                scope: object = kind
                 prefix, variables = f"{objects.name_of(kind)}.", objects.members(kind)
             else:
-                variables = self._globals.pop()
-                if id(variables) in self._namespaces:
+                scope = variables = self._globals.pop()
+                if id(variables) in self.namespaces:
                     continue
-                self._namespaces.add(id(variables))
+                self.namespaces[id(variables)] = variables
                 module = variables.get("__name__")
                 prefix = "" if module == "__main__" else f"{module}."
-                if type(file := variables.get("__file__")) is str:
-                    self.files[file] = None
             for name, value in list(variables.items()):
                 if type(name) is not str or (name.startswith("__") and type(value) is not types.FunctionType):
                     continue
@@ -161,7 +159,7 @@ class Census:
                 elif type(value) in (staticmethod, classmethod):
                     self._add_root(prefix + name, value.__func__, self._queue)
                 elif type(value) is not types.FunctionType or self._user_code.owns_function(value):
-                    self._add_root(prefix + name, value, self._queue)
+                    self._add_root(prefix + name, value, self._queue, scope)
 
     def is_owned(self, kind: type) -> bool:
         """Whether the class is the user's. The first time, its attributes join the search."""
@@ -169,7 +167,10 @@ class Census:
             self._owned[id(kind)] = self._user_code.owns_class(kind)
             if self._owned[id(kind)]:
                 self._classes.append(kind)
-                self.files.update(dict.fromkeys(files_of(kind)))
+                for function in objects.methods_of(kind).values():
+                    # A library may have lent the class its methods, as `namedtuple` does.
+                    if self._user_code.owns_function(function):
+                        self.code[id(function.__code__)] = function.__code__
                 for base in objects.lineage(kind)[1:]:
                     self.is_owned(base)
         return self._owned[id(kind)]
@@ -197,7 +198,7 @@ class Census:
         if id(type(place.obj)) in SCALARS or place.depth >= _DEEPEST_PATH or len(self.places) >= _MOST_PLACES:
             return True
         if shape.category is not Category.CONTAINER:
-            return False
+            return shape.category is Category.OBJECT and shape.is_array_like and not self.is_owned(type(place.obj))
         count = objects.length(place.obj, shape)
         if not _NAMED_LIBRARY_OBJECTS < count <= _NAMED_ITEMS:
             return count > _NAMED_ITEMS
@@ -216,8 +217,8 @@ class Census:
             place.items = objects.length(obj, shape)
             place.newest = found[-1][2] if found else None
         elif shape.category is Category.FUNCTION and self._user_code.owns_function(obj):
-            self.files[obj.__code__.co_filename] = None
-            if id(obj.__globals__) not in self._namespaces:
+            self.code[id(obj.__code__)] = obj.__code__
+            if id(obj.__globals__) not in self.namespaces:
                 self._globals.append(obj.__globals__)
         seen, places = self.sizer.seen, self.places
         children = []
@@ -241,8 +242,7 @@ class Census:
             if path in places:
                 self._unnamed.append((child, place))
                 continue
-            is_item = link is Link.ITEM or (type(key) is str and key.isdigit())
-            places[path] = new = Place(path, child, place, objects.variable_name(link, key), is_item)
+            places[path] = new = Place(path, child, place, link, key)
             (self._queue if owned or not _is_private((link, key, child)) else self._library_internals).append(new)
 
     def _weigh_unnamed(self) -> None:

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 
-from gradleak.diagnose.source import Running
-from gradleak.heap.census import Roots
+from gradleak.heap.roots import Roots, Running
 from gradleak.heap.user_code import is_library_file
 
 _MOST_FRAMES = 4
@@ -17,12 +16,16 @@ _MOST_FRAMES = 4
 class Callers:
     """Make it where a run starts. Call `roots` only from inside a call that the running loop has made."""
 
+    def __init__(self) -> None:
+        self._at_start = {(id(frame), id(frame.f_code)) for frame in calling_frames()}
+
     def roots(self, own: Mapping[str, object]) -> Roots:
         frames = list(calling_frames())
-        variables = {name: value for frame in reversed(frames) for name, value in locals_of(frame).items()}
-        running = tuple(Running(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno) for frame in frames)
-        modules = (str(frames[0].f_globals.get("__name__")),) if frames else ()
-        return Roots(own, variables=variables, running=running, modules=modules)
+        running = tuple(
+            Running(frame.f_code, frame.f_lineno, locals_of(frame), (id(frame), id(frame.f_code)) in self._at_start)
+            for frame in frames
+        )
+        return Roots(own, running=running, modules=(str(frames[0].f_globals.get("__name__")),) if frames else ())
 
 
 def calling_frames() -> Iterator[FrameType]:
@@ -37,6 +40,7 @@ def calling_frames() -> Iterator[FrameType]:
 
 
 def locals_of(frame: FrameType) -> dict[str, object]:
+    """Never call it from a trace function: Python would take the emptied snapshot for variables to delete."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}  # A module's locals are its globals, which the census has anyway.
@@ -48,3 +52,9 @@ def locals_of(frame: FrameType) -> dict[str, object]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return found
+
+
+def forget_locals() -> None:
+    """Empty the snapshots that reading the callers' variables has left."""
+    for frame in calling_frames():
+        locals_of(frame)

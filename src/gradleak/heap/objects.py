@@ -9,7 +9,9 @@ from __future__ import annotations
 import argparse
 import functools
 import gc
+import io
 import logging
+import queue
 import types
 import weakref
 from collections import deque
@@ -39,9 +41,11 @@ _DEAD_ENDS = (
     torch.device,
 )
 _HEAP_TYPE = 1 << 9
+_MOST_WRAPPERS = 4
 _LONGEST_KEY = 60
 _MOST_ATTRIBUTES = 2_048
 _type_field = type.__dict__
+_STRING_IO = vars(io.StringIO)
 
 
 class Link(Enum):
@@ -86,6 +90,28 @@ def members(kind: type) -> dict[str, Any]:
     return (_type_field["__dict__"].__get__(kind) or {}).copy()
 
 
+def member(kind: type, name: str | None) -> Any:
+    return _type_field["__dict__"].__get__(kind).get(name)
+
+
+def plain_function(member: Any) -> types.FunctionType | None:
+    """The function under a static or bound method, a partial, a property and decorators."""
+    for _ in range(_MOST_WRAPPERS):
+        if type(member) in (staticmethod, classmethod, types.MethodType):
+            member = member.__func__
+        elif type(member) in (functools.partial, property):
+            member = member.fget if type(member) is property else member.func
+        elif (type(member) is types.FunctionType or is_lru_cache(member)) and "__wrapped__" in vars(member):
+            member = vars(member)["__wrapped__"]
+    return member if type(member) is types.FunctionType else None
+
+
+def methods_of(kind: type) -> dict[str, types.FunctionType]:
+    """The class's own, and not its bases'."""
+    found = ((name, plain_function(member)) for name, member in members(kind).items())
+    return {name: function for name, function in found if function}
+
+
 def is_from(kind: type, package: str) -> bool:
     """Whether the class or one of its bases comes from `package`."""
     return any(module_of(base).partition(".")[0] == package for base in lineage(kind))
@@ -100,6 +126,10 @@ class Shape(NamedTuple):
     slots: tuple[tuple[str, Any], ...]
     is_native: bool
     size: int
+    sizeof: Any
+    """The `__sizeof__` of a base that is written in C, which knows of a buffer such as an `array`'s."""
+    is_array_like: bool
+    """A table or an image, whose parts mean nothing to the user."""
 
 
 class Shapes:
@@ -117,7 +147,7 @@ class Shapes:
 
 def _shape(kind: type) -> Shape:
     container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-    dictionary, slots, native = None, [], False
+    dictionary, slots, native, sizeof, is_array_like = None, [], False, None, False
     bases = lineage(kind)[:-1]
     for base in bases:
         fields = _type_field["__dict__"].__get__(base)
@@ -125,10 +155,13 @@ def _shape(kind: type) -> Shape:
             dictionary = fields["__dict__"]
         if "__slots__" in fields:
             slots += [(name, slot) for name, slot in fields.items() if type(slot) is _SLOT]
+        if sizeof is None and type(fields.get("__sizeof__")) is types.MethodDescriptorType:
+            sizeof = fields["__sizeof__"]
+        is_array_like |= "__array__" in fields or "__array_interface__" in fields
         is_python = _type_field["__flags__"].__get__(base) & _HEAP_TYPE
         native |= not is_python or type(fields.get("__new__")) is types.BuiltinFunctionType
     size = _type_field["__basicsize__"].__get__(kind) + 32
-    return Shape(_category(kind, container), container, dictionary, tuple(slots), native, size)
+    return Shape(_category(kind, container), container, dictionary, tuple(slots), native, size, sizeof, is_array_like)
 
 
 _SLOT = types.MemberDescriptorType
@@ -156,6 +189,16 @@ def attributes(obj: object, shape: Shape) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def attribute(obj: Any, shape: Shape, name: str) -> Any:
+    """One of the attributes that `edges` gives, or None."""
+    own = attributes(obj, shape)
+    if name in own or name == "__dict__":
+        return own.get(name, own)
+    if shape.category is Category.MODULE:
+        return torch_private.module_member(own, name)
+    return next((value for link, key, value in edges(obj, shape) if link is Link.ATTRIBUTE and key == name), None)
+
+
 def edges(obj: Any, shape: Shape) -> list[Edge]:
     """All that `obj` refers to, but for the items of a container."""
     category = shape.category
@@ -179,7 +222,7 @@ def edges(obj: Any, shape: Shape) -> list[Edge]:
         if torch_private.requires_grad(obj) and not torch_private.has_graph(obj):
             found.append((Link.ATTRIBUTE, "grad", torch_private.grad_of(obj)))
     elif category is Category.FUNCTION:
-        found += _function_edges(obj)
+        found += function_edges(obj)
     elif category is Category.ARRAY:
         found += _array_edges(obj)
     elif category is Category.OBJECT and shape.is_native:
@@ -200,7 +243,7 @@ def _array_edges(array: Any) -> Iterator[Edge]:
         yield Link.HIDDEN, None, list(islice(field["flat"].__get__(array), _MOST_ATTRIBUTES))
 
 
-def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+def function_edges(function: types.FunctionType) -> Iterator[Edge]:
     code = function.__code__
     for index, cell in enumerate(function.__closure__ or ()):
         try:
@@ -218,6 +261,19 @@ def length(obj: object, shape: Shape) -> int:
     return shape.container.__len__(obj)  # type: ignore[no-any-return]
 
 
+def extent(obj: Any, shape: Shape) -> int:
+    """A number that rises when something is added to `obj`, found in constant time."""
+    if shape.container:
+        return length(obj, shape)
+    if is_lru_cache(obj):
+        return int(obj.cache_info().currsize)
+    if type(obj) is queue.SimpleQueue:
+        return obj.qsize()
+    own = attributes(obj, shape)
+    registered = torch_private.module_member_count(own) if shape.category is Category.MODULE else 0
+    return len(own) + registered + own_bytes(obj, shape)
+
+
 def newest_items(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
     """(key or index, value), last first. Each copy is one call into C, so no other thread can disturb it."""
     container = shape.container
@@ -233,6 +289,10 @@ def newest_items(obj: Any, shape: Shape, most: int) -> list[tuple[Any, Any]]:
 def newest_item(obj: Any, shape: Shape) -> Any:
     """None for a container that is empty, as another thread can make it at any moment."""
     return next((value for _, value in newest_items(obj, shape, 1)), None)
+
+
+def item_identities(obj: Any, shape: Shape) -> list[int]:
+    return list(map(id, dict.values(obj) if shape.container is dict else shape.container.__iter__(obj)))
 
 
 def identities_at(obj: Any, shape: Shape, positions: tuple[int, ...]) -> tuple[int, ...]:
@@ -281,6 +341,10 @@ def own_bytes(obj: Any, shape: Shape) -> int:
         return shape.container.__sizeof__(obj) + 16  # type: ignore[no-any-return]
     if shape.category is Category.ARRAY:
         return np.ndarray.__sizeof__(obj)  # Includes the data if the array owns it.
+    if issubclass(type(obj), io.StringIO) and not _STRING_IO["closed"].__get__(obj):
+        return shape.size + int(io.StringIO.tell(obj))  # Its `__sizeof__` leaves the text out.
+    if shape.sizeof is not None:
+        return int(shape.sizeof(obj))
     return shape.size + (96 if shape.dictionary is not None else 0)
 
 

@@ -1,4 +1,4 @@
-"""The tensors that one value holds, with the route to each."""
+"""The objects and tensors that one value holds, with the route to each."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Hop(NamedTuple):
     holder: Any
     link: Link
     key: Any
+    child: Any
 
 
 Route = tuple[Hop, ...]
@@ -31,6 +32,13 @@ def tensors_in(
     value: object, shapes: Shapes, may_enter: Callable[[object], bool] = lambda _: True
 ) -> Iterator[tuple[Tensor, Route]]:
     """Nearest first, within a bound."""
+    return (found for found in objects_in(value, shapes, may_enter) if issubclass(type(found[0]), Tensor))
+
+
+def objects_in(
+    value: object, shapes: Shapes, may_enter: Callable[[object], bool] = lambda _: True, most_items: int = _MOST_ITEMS
+) -> Iterator[tuple[Any, Route]]:
+    """`value` and all that it leads to, but for scalars. Nearest first, within a bound."""
     queue: deque[tuple[Any, Route]] = deque([(value, ())])
     seen = {id(value): value}
     while queue:
@@ -38,19 +46,18 @@ def tensors_in(
         if id(type(obj)) in SCALARS or torch_private.is_context(obj) or objects.is_namespace(obj):
             continue
         shape = shapes.of(obj)
-        if shape.category is Category.TENSOR:
-            yield obj, route
-        elif shape.category is Category.DEAD_END or not may_enter(obj):
+        if shape.category is not Category.TENSOR and (shape.category is Category.DEAD_END or not may_enter(obj)):
             continue
+        yield obj, route
         if len(seen) >= _MOST_OBJECTS:
             continue
         found = objects.edges(obj, shape)
         if shape.category is Category.CONTAINER:
-            found += objects.item_edges(obj, shape, _MOST_ITEMS)
+            found += objects.item_edges(obj, shape, most_items)
         for link, key, child in found:
             if id(child) not in seen:
                 seen[id(child)] = child
-                queue.append((child, (*route, Hop(obj, link, key))))
+                queue.append((child, (*route, Hop(obj, link, key, child))))
 
 
 def context_attributes(ctx: Node, shapes: Shapes) -> dict[str, Any]:

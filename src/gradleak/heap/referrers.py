@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import types
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,12 +26,17 @@ class Climb:
     is_cycle: bool = False
     reached_top: bool = False
     """No Python object holds the last of them."""
+    is_reached: bool = False
+    """A holder that the census knows has it, in a part that was not sampled."""
     hook: weakref.ref[types.FunctionType] | None = None
     """A function that has captured the tensor, and that only C++ holds."""
 
 
-def climb(start: weakref.ref[Tensor], clock: Clock) -> Climb:
-    """The caller must hold no strong reference to the tensor, or its own lists would be found."""
+def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Climb:
+    """The caller must hold no strong reference to the tensor, or its own lists would be found.
+
+    The climb ends at an object that the census has `seen`, as the monitor's own records hold those too.
+    """
     path: list[object] = [start()]
     if path[0] is None:
         return Climb()
@@ -38,6 +44,8 @@ def climb(start: weakref.ref[Tensor], clock: Clock) -> Climb:
     is_cycle = reached_top = False
     while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and _has_time(path, clock.cpu() - began):
         holders = [one for one in gc.get_referrers(path[-1]) if one is not path and type(one) is not types.FrameType]
+        if any(id(one) in seen for one in holders):
+            return Climb(is_reached=True)
         is_cycle = any(id(one) in set(map(id, path)) for one in holders)
         reached_top = not holders
         if holders and not is_cycle:
@@ -45,7 +53,7 @@ def climb(start: weakref.ref[Tensor], clock: Clock) -> Climb:
         del holders
     functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
     hook = weakref.ref(functions[0]) if functions and reached_top and issubclass(type(path[-1]), dict) else None
-    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook)
+    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook=hook)
 
 
 def _has_time(path: list[object], spent: float) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import io
+import mmap
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradleak import torch_private
@@ -18,6 +21,8 @@ SAMPLED_ITEMS = 256
 _LEAST_PER_HOLDER, _MOST_PER_HOLDER = 64, 12_000
 # The Python object, the TensorImpl, the StorageImpl and the allocator's alignment.
 BYTES_PER_TENSOR = 512
+# The least that torch's CUDA allocator hands out, and the unit that it rounds up to.
+CUDA_BLOCK = 512
 
 
 @dataclass
@@ -30,6 +35,9 @@ class Size:
     """Tensors that keep autograd nodes alive."""
     natives: float = 0.0
     """Objects of C extensions, whose true size cannot be seen."""
+    shared_bytes: float = 0.0
+    """The part of `cpu_bytes` that is in shared memory, in whole pages."""
+    descriptors: float = 0.0
 
     def add(self, other: Size, times: float = 1.0) -> None:
         self.python_bytes += other.python_bytes * times
@@ -38,6 +46,8 @@ class Size:
         self.tensors += other.tensors * times
         self.graphs += other.graphs * times
         self.natives += other.natives * times
+        self.shared_bytes += other.shared_bytes * times
+        self.descriptors += other.descriptors * times
 
     @property
     def host_bytes(self) -> float:
@@ -93,6 +103,7 @@ class Sizer:
             size.python_bytes += objects.own_bytes(obj, shape)
             if shape.is_native and shape.category is Category.OBJECT:
                 size.natives += 1
+                size.descriptors += type(obj) is io.FileIO and not obj.closed
             return
         size.tensors += 1
         holding.tensors.append(obj)
@@ -104,6 +115,9 @@ class Sizer:
                 self.storages.add(identity)
                 if device == "cpu":
                     size.cpu_bytes += length
+                    if torch_private.is_shared(obj):
+                        size.shared_bytes += _rounded(length, mmap.PAGESIZE)
+                        size.descriptors += torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
                 else:
                     size.gpu_bytes += length
                     self.gpu = device
@@ -176,8 +190,20 @@ class Sizer:
         return mean
 
 
+def size_of(items: Sequence[object]) -> float:
+    """Roughly, and quickly."""
+    sizer, holding = Sizer(), Holding()
+    sizer._weigh(list(items), holding, holding.size, _LEAST_PER_HOLDER)
+    return holding.size.bytes
+
+
 def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
     try:
-        return list(torch_private.storages_of(tensor))
+        found = list(torch_private.storages_of(tensor))
     except (RuntimeError, NotImplementedError):
         return []  # Batched, functional and MKL-DNN tensors have no storage to show.
+    return [(key, _rounded(size, CUDA_BLOCK) if "cuda" in device else size, device) for key, size, device in found]
+
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -12,6 +13,12 @@ from typing import Any
 from gradleak.heap import objects
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_paths()["stdlib"], "")
+_OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_DEMO = os.path.join(_OWN, "demo", "")
+_IS_INLINE = sys.argv[:1] == ["-c"]
+_MACHINERY = re.compile(
+    r"-packages[/\\](torch|(pytorch_)?lightning(_\w+)?|tensorboard|google|numpy|tqdm|rich)[/\\]|contextlib\.py$"
+)
 _FRAMEWORKS = frozenset({"builtins", "gradleak", "lightning", "pytorch_lightning", "torch", "transformers"})
 
 
@@ -23,7 +30,21 @@ def globals_of(module: object) -> dict[str, Any]:
 
 
 def is_library_file(path: str) -> bool:
-    return "site-packages" in path or "dist-packages" in path or path.startswith((_STANDARD_LIBRARY, "<frozen"))
+    is_installed = "site-packages" in path or "dist-packages" in path
+    # Code that a library generates, such as a dataclass's constructor, has no file.
+    is_generated = path.startswith(("<frozen", "<attrs", "<eval_with_key>")) or (path == "<string>" and not _IS_INLINE)
+    return (is_installed or is_generated or path.startswith((_STANDARD_LIBRARY, _OWN))) and not path.startswith(_DEMO)
+
+
+def is_standard_file(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+
+
+def is_framework_file(path: str) -> bool:
+    """Whether it is part of the machinery that runs every step, and so never the line to show."""
+    if path.startswith(_DEMO) or not is_library_file(path):
+        return False
+    return path.startswith((_OWN, "<frozen importlib", "<eval_with_key>")) or bool(_MACHINERY.search(path))
 
 
 class UserCode:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from gradleak.report import text
 
+HOST, DESCRIPTORS, SHARED_MEMORY = "cpu", "file descriptors", "shared memory"
 KINDS = ("function_cycle", "retained_graph", "tensor_growth", "host_growth")
 
 
@@ -49,9 +50,18 @@ class Finding:
     limit: str | None = None
     """What the forecast says will run out, if that is not the memory of `device`."""
     is_released: bool = False
+    _rates: Mapping[str, float] | None = field(default=None, compare=False, repr=False)
+    """For the forecast: what a step uses up of each device or other limit. Empty for growth that has a bound."""
 
     def __str__(self) -> str:
         return text.diagnosis(self)
+
+
+def rates_of(finding: Finding) -> dict[str, float]:
+    if finding.repaired or finding.is_released:
+        return {}
+    rates = {finding.device: finding.bytes_per_step} if finding._rates is None else finding._rates
+    return {name: rate for name, rate in rates.items() if rate > 0}
 
 
 def calls_for_action(finding: Finding) -> bool:

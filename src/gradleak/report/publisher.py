@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
@@ -14,6 +15,9 @@ from gradleak.report import text
 from gradleak.report.finding import Finding, calls_for_action
 from gradleak.report.report import Report
 from gradleak.report.store import Store
+
+# A suspect that comes and goes is told of this often, and then only when it is confirmed.
+_MOST_WITHDRAWALS = 3
 
 Row = tuple[int, dict[str, float]]
 """A position on the charts' axis, and the figures by tag."""
@@ -31,7 +35,9 @@ class Publisher:
         self._store = store
         self._charts = charts
         self._faults = faults
-        self._announced: set[tuple[str, str, bool, bool]] = set()
+        self._states: dict[str, str] = {}
+        """By culprit, what the user was last told."""
+        self._withdrawals: Counter[str] = Counter()
         self._charted = ""
         self._path: str | None = None
 
@@ -48,22 +54,36 @@ class Publisher:
     def save(self, report: Report, position: int, rank: int) -> None:
         """To the file, and as text to the charts."""
         self.write(report, rank)
-        if (report.findings or report.out_of_memory or self._charted) and str(report) != self._charted:
+        if (report.findings or report.released or report.out_of_memory or self._charted) and str(
+            report
+        ) != self._charted:
             self._charted = str(report)
             for index, charts in enumerate(self._charts):
                 self._faults.run(f"writing to logger {index + 1}", charts.text, self._charted, position)
 
     def announce(self, report: Report) -> None:
-        for finding in report.findings:
-            state = (finding.kind, finding.culprit, finding.confirmed, finding.repaired)
-            if state not in self._announced:
-                self._announced.add(state)
+        current = {one.culprit: one for one in (*report.released, *report.findings)}
+        for culprit in [one for one, state in self._states.items() if one not in current and state == "suspected"]:
+            self._withdraw(culprit, f"{culprit} has stopped growing.")
+        for culprit, finding in current.items():
+            told, state = self._states.get(culprit), text.state(finding)
+            if told == state or (not finding.confirmed and self._withdrawals[culprit] >= _MOST_WITHDRAWALS):
+                continue
+            if finding.is_released:
+                self._withdraw(culprit, text.release(finding))
+            else:
                 self._announce(finding, report)
+            self._states[culprit] = state
+
+    def _withdraw(self, culprit: str, why: str) -> None:
+        withdrawn = " The warning is withdrawn." if self._states.pop(culprit, None) == "suspected" else ""
+        self._withdrawals[culprit] += 1
+        say(text.printable(f"gradleak: {why}{withdrawn}"), logging.WARNING)
 
     def conclude(self, report: Report) -> None:
         """The last word on a run: one line if it was healthy."""
         lines = text.outcome(report)
-        notable = report.findings or report.out_of_memory
+        notable = report.findings or report.released or report.out_of_memory
         if notable and self._path:
             lines.append(text.printable(f"Report: {self._path}"))
         say("\n".join(lines), logging.WARNING if notable else logging.INFO)

@@ -71,7 +71,7 @@ class Report:
 
 
 def _plain(record: Report | Finding) -> dict[str, Any]:
-    values = {item.name: getattr(record, item.name) for item in dataclasses.fields(record)}
+    values = {item.name: getattr(record, item.name) for item in dataclasses.fields(record) if item.name[0] != "_"}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

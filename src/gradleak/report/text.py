@@ -20,28 +20,41 @@ def diagnosis(finding: Finding) -> str:
     if finding.chain:
         head.append("    " + " -> ".join(finding.chain))
     if finding.location:
-        head.append(f"    {finding.location}    {finding.source or ''}".rstrip())
+        probably = "" if finding.is_line_certain else "probably "
+        head.append(f"    {probably}{finding.location}    {finding.source or ''}".rstrip())
+    head += [f"    called from {caller}" for caller in finding.callers]
     fix = ["", *_wrapped(f"Fix: {finding.fix}")][:8]
-    notes = [line for note in (*finding.notes, *forecast(finding)) for line in _wrapped(note)]
+    notes = [line for note in (*finding.notes[:1], *forecast(finding), *finding.notes[1:]) for line in _wrapped(note)]
     lines = [*head, *[""] * bool(head[-1]), *notes][: _MOST_LINES - len(fix)] + fix
     return "\n".join(map(printable, lines))
 
 
+def state(finding: Finding) -> str:
+    if finding.is_released:
+        return "released"
+    return "repaired" if finding.repaired else "confirmed" if finding.confirmed else "suspected"
+
+
 def status(finding: Finding) -> str:
-    state = "repaired" if finding.repaired else "confirmed" if finding.confirmed else "suspected"
     ranks = ", ".join(map(str, finding.ranks[:_MOST_RANKS]))
     if len(finding.ranks) > _MOST_RANKS:
         ranks += f" and {len(finding.ranks) - _MOST_RANKS} more"
     when = "between runs" if finding.phase == "between_runs" else f"at step {finding.step}"
-    return f"{finding.kind}, {state} {when}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
+    return f"{finding.kind}, {state(finding)} {when}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
 
 
 def forecast(finding: Finding) -> list[str]:
     if finding.steps_to_oom is None:
         return []
-    memory = "host memory" if finding.device == "cpu" else f"memory on {finding.device}"
+    so_far = f"That is {units.size(finding.bytes_so_far)} so far. " if finding.bytes_so_far else ""
+    limit = finding.limit or ("host memory" if finding.device == "cpu" else f"memory on {finding.device}")
+    steps = units.counted(units.rounded(finding.steps_to_oom), "step")
     time = "" if finding.seconds_to_oom is None else f" (about {units.duration(finding.seconds_to_oom)})"
-    return [f"At this rate, {memory} runs out in {units.counted(finding.steps_to_oom, 'step')}{time}."]
+    return [f"{so_far}At this rate, {limit} {'run' if limit.endswith('s') else 'runs'} out in {steps}{time}."]
+
+
+def release(finding: Finding) -> str:
+    return f"{finding.culprit} rose to {units.size(finding.bytes_so_far)} on {finding.device}, and was released."
 
 
 def verdict(report: Report) -> str:
@@ -59,12 +72,12 @@ def verdict(report: Report) -> str:
     repaired = sum(finding.repaired for finding in report.findings)
     suspected = sum(not finding.confirmed for finding in report.findings)
     counts = {"confirmed": len(report.findings) - repaired - suspected, "repaired": repaired, "suspected": suspected}
-    found = ", ".join(units.counted(count, f"{state} leak") for state, count in counts.items() if count)
+    found = ", ".join(units.counted(count, f"{name} leak") for name, count in counts.items() if count)
     return f"{found} in {batches}." + ("" if report.finished else " The run did not finish.")
 
 
 def outcome(report: Report) -> list[str]:
-    lines = [f"gradleak: {verdict(report)}", *report.out_of_memory]
+    lines = [f"gradleak: {verdict(report)}", *report.out_of_memory, *map(release, report.released)]
     if report.checkpoint:
         argument = "ckpt_path" if report.checkpoint.endswith(".ckpt") else "resume_from_checkpoint"
         lines.append(f"Mend the leak, then resume with {argument}={report.checkpoint!r}")
@@ -75,7 +88,7 @@ def outcome(report: Report) -> list[str]:
 
 
 def whole(report: Report) -> str:
-    return "\n\n".join([*map(diagnosis, report.findings), "\n".join(outcome(report))])
+    return "\n\n".join([*map(diagnosis, (*report.findings, *report.released)), "\n".join(outcome(report))])
 
 
 def printable(line: str) -> str:

@@ -13,10 +13,19 @@ def size(count: float) -> str:
     return f"{count:.1f} {unit}"
 
 
+def rounded(number: float) -> float:
+    """To two digits, which is as much as a forecast knows."""
+    return float(f"{number:.2g}")
+
+
+def share(part: float, whole: float) -> str:
+    return "under 1%" if 100 * part < whole else f"{part / whole:.0%}"
+
+
 def duration(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
         if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
+            return f"{rounded(seconds / length):,.0f} {unit}"
     return counted(max(1, round(seconds)), "second")
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import types
+from typing import Callable
 
 from gradleak import torch_private
-from gradleak.diagnose import source, stores
 from gradleak.diagnose.cycles.proof import SAVED, Cycle, Loop
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
-from gradleak.diagnose.source import Site
 from gradleak.heap import objects
+from gradleak.heap.census import Census
 from gradleak.heap.objects import Link
 from gradleak.heap.user_code import is_library_file
+from gradleak.locate import by_name
+from gradleak.locate.distributions import library_note
+from gradleak.locate.lines import Origin, located
 from gradleak.report.finding import Finding
 
 
@@ -20,38 +23,37 @@ def culprits_of(cycle: Cycle) -> list[str]:
     return list(dict.fromkeys(f"{name}.ctx.{loop.attribute}" for loop in cycle.loops))
 
 
-def cycle_finding(cycles: list[Cycle], cost: GraphCost) -> Finding:
+def cycle_finding(cycles: list[Cycle], cost: GraphCost, take_census: Callable[[], Census]) -> Finding:
     cycle = cycles[0]
     function, loop = torch_private.function_of(type(cycle.ctx)), cycle.loops[0]
     culprit, *others = culprits_of(cycle)
     methods = _methods(function)
-    site = _assignment(methods, loop)
-    users_site = _users_part(loop) if site is None or is_library_file(site.file) else None
+    origin = _assignment(methods, loop)
+    users_origin = _users_part(loop, take_census) if origin is None or not origin.line.is_users else None
     notes = [describe_cost(cost).replace(f" {function.__name__}.ctx.", " ctx.")]
     if others:
         notes.append(f"It is closed by {' and '.join(others)} too.")
-    if users_site and site:
-        notes.append(f"The library keeps your function at {site.location}.")
+    if users_origin and origin:
+        notes.append(f"The library keeps your function at {origin.line.location}.")
+    elif note := library_note(origin):
+        notes.append(f"{note} A later release may have mended it.")
     never_ran = not any(torch_private.backward_has_freed(one.ctx) for one in cycles)
     released = never_ran and (loop.attribute == SAVED or _backward_releases(function, loop.attribute))
     if released:
         notes.append("Backward would release it, so it leaks whenever backward does not run, as it does not here.")
-    notes.append(_collector_note(cycles))
-    site = users_site or site
-    return Finding(
+    finding = Finding(
         kind="function_cycle",
         culprit=culprit,
         confirmed=True,
         summary=f"{function.__name__} leaks its graph on every step",
         chain=_chain(loop),
-        location=site.location if site else None,
-        source=site.text if site else None,
         device=cost.device,
         bytes_per_step=cost.bytes,
         nodes_per_step=cost.nodes,
         notes=tuple(notes),
-        fix=_fix(loop, in_users_closure=users_site is not None),
+        fix=_fix(loop, in_users_closure=users_origin is not None),
     )
+    return located(finding, users_origin or origin)
 
 
 def _chain(loop: Loop) -> tuple[str, ...]:
@@ -72,45 +74,42 @@ def _chain(loop: Loop) -> tuple[str, ...]:
 def _methods(function: type, names: tuple[str, ...] = ("setup_context", "forward")) -> list[types.FunctionType]:
     """The Function's own definitions of those methods, wherever in its bases they are."""
     bases = [base for base in objects.lineage(function) if not objects.module_of(base).startswith("torch.autograd")]
-    found = (source.plain_function(objects.members(base).get(name)) for base in bases for name in names)
+    found = (objects.plain_function(objects.members(base).get(name)) for base in bases for name in names)
     return [method for method in found if method]
 
 
-def _assignment(methods: list[types.FunctionType], loop: Loop) -> Site | None:
-    inside = [site for method in methods for site in source.sites_in(method)]
+def _assignment(methods: list[types.FunctionType], loop: Loop) -> Origin | None:
+    """A cycle is confirmed before a step could be traced. But only the Function's own code can reach its `ctx`."""
+    own = [method.__code__ for method in methods]
     if loop.attribute == SAVED:
-        return source.best(inside, lambda site: any(name == "save_for_backward" for name, _ in site.calls()))
-    hint = str(loop.route[0].key) if loop.route and isinstance(loop.route[0].key, str) else ""
-    # A helper of the Function's may make the assignment.
-    nearby = source.sites([method.__code__.co_filename for method in methods], loop.attribute)
-    return stores.storing_site(inside, loop.attribute, hint=hint) or stores.storing_site(nearby, loop.attribute)
+        return by_name.chosen(by_name.mentions(own, "save_for_backward"), is_exhaustive=True)
+    found = by_name.mentions(own, loop.attribute)
+    key = loop.route[0].key if loop.route and isinstance(loop.route[0].key, str) else None
+    filling = [one for one in found if one.words & {"append", "[]="} or key in one.words]
+    assigning = [one for one in found if loop.attribute in one.assigned]
+    attached = [one for one in assigning if "detach" not in one.words]
+    if own_line := by_name.chosen(filling, attached, assigning, is_exhaustive=True):
+        return own_line
+    helpers = (objects.plain_function(one) for method in methods for one in method.__globals__.values())
+    return by_name.storing_line([one.__code__ for one in helpers if one], loop.attribute)
 
 
-def _users_part(loop: Loop) -> Site | None:
+def _users_part(loop: Loop, take_census: Callable[[], Census]) -> Origin | None:
     """Where the user's code puts the output into something that a function of theirs has captured."""
     for index, hop in enumerate(loop.route):
-        if hop.link is Link.CELL and not is_library_file(hop.holder.__code__.co_filename):
-            following = loop.route[index + 1 : index + 2]
-            hint = following[0].key if following and isinstance(following[0].key, str) else ""
-            nearby = source.sites_sharing(hop.holder, hop.key[1])
-            return stores.storing_site(nearby, hop.key[1], hint=hint)
+        if hop.link is Link.CELL and not is_library_file((inner := hop.holder.__code__).co_filename):
+            around = [one for one in by_name.with_inner(take_census().code.values()) if inner in one.co_consts]
+            found = by_name.mentions([*around, inner], hop.key[1])
+            key = next((one.key for one in loop.route[index + 1 : index + 2] if isinstance(one.key, str)), None)
+            filling = [one for one in found if one.words & {"append", "[]="} or one.assigned - {hop.key[1]} == {key}]
+            keyed = [one for one in filling if key in one.words]
+            assigning = [one for one in found if hop.key[1] in one.assigned][::-1]
+            return by_name.chosen(keyed, filling, assigning, is_exhaustive=True)
     return None
 
 
 def _backward_releases(function: type, attribute: str) -> bool:
-    inside = [site for method in _methods(function, ("backward",)) for site in source.sites_in(method)]
-    return any(stores.releases(site, attribute) for site in inside)
-
-
-def _collector_note(cycles: list[Cycle]) -> str:
-    # The loss may still hold the newest step's graph, and with it a share of the node.
-    newest = max(cycle.step for cycle in cycles)
-    collectable = [cycle.is_collectable for cycle in cycles if cycle.step < newest]
-    if all(collectable):
-        return "gc.collect() frees this cycle, but Python runs it too rarely."
-    if any(collectable):
-        return "gc.collect() frees only the last of these cycles in each graph, as each one pins the one before."
-    return "gc.collect() cannot free this cycle while C++ owns part of it."
+    return bool(by_name.releasing_lines([one.__code__ for one in _methods(function, ("backward",))], attribute))
 
 
 def _fix(loop: Loop, in_users_closure: bool) -> str:

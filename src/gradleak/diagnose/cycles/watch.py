@@ -9,6 +9,7 @@ from typing import Callable
 
 from gradleak import torch_private
 from gradleak.detect.timeline import Timeline
+from gradleak.diagnose.cycles.collector import Collection
 from gradleak.diagnose.cycles.finding import culprits_of, cycle_finding
 from gradleak.diagnose.cycles.proof import Cycle, abandoned, beyond_every_tensor, birth_step, find_cycles
 from gradleak.diagnose.cycles.repair import Unsafe, repair
@@ -33,6 +34,7 @@ class _Function:
     looks: int = 0
     looked_at: int = 0
     is_settled: bool = False
+    collection: Collection | None = None
     is_repaired: bool = False
     attributes: frozenset[str] = frozenset()
     """Those that are known to close the cycle."""
@@ -65,10 +67,26 @@ class CycleWatch:
         for name, function in self._functions.items():
             count = live.get(name, 0)
             function.rises = function.rises + (count > function.count) if count else 0
+            if function.collection is not None:
+                function.collection.see(function.count, count)
             function.count = count
             if (count and function.is_repaired) or function.deserves_a_look():
                 due.append(name)
         return due
+
+    def current(self, headroom: Callable[[bool], float | None]) -> dict[str, Finding]:
+        """The findings that are not ignored, as of this step."""
+        found = {}
+        for name, finding in self.findings.items():
+            function = self._functions[name]
+            if function.collection is not None and not finding.repaired:
+                finding = function.collection.explained(finding, function.count, headroom(finding.device != "cpu"))
+            if not self._options.ignores(finding.culprit):
+                found[name] = finding
+        return found
+
+    def is_involved(self) -> bool:
+        return bool(self.findings) or self.is_gathering_evidence()
 
     def is_gathering_evidence(self) -> bool:
         return any(one.count and not one.is_settled for one in self._functions.values())
@@ -108,7 +126,10 @@ class CycleWatch:
         function.is_settled = True
         function.attributes = frozenset(loop.attribute for cycle in leaked for loop in cycle.loops)
         cost = graph_cost([loop.tensor for cycle in leaked for loop in cycle.loops], self._timeline)
-        finding = cycle_finding(leaked, cost)
+        each = cost.bytes * (steps[-1] - steps[0] + (steps[1] - steps[0])) / len(born)
+        function.collection = Collection.of(leaked, each)
+        function.collection.see(0, function.count)
+        finding = replace(cycle_finding(leaked, cost, self._take_census), began_at=leaked[0].step - 1)
         if any(map(self._options.ignores, culprits_of(leaked[0]))):
             finding = replace(finding, culprit=next(filter(self._options.ignores, culprits_of(leaked[0]))))
         elif self._options.repair:

@@ -1,91 +1,175 @@
-"""The fix that fits a holder's mechanism."""
+"""The fix that fits what was seen of a holder."""
 
 from __future__ import annotations
 
-import itertools
+import io
+from collections import deque
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradleak import torch_private
-from gradleak.diagnose.graph_cost import GraphCost
-from gradleak.diagnose.holders.holder import Holder, holds_logged_values, is_hook_registry, is_metric
-from gradleak.heap import objects
-from gradleak.heap.sizes import storages_of
+from gradleak.diagnose.holders.holder import Holder
+from gradleak.diagnose.holders.owners import Advice, is_librarys, known_owner_advice, way_out
+from gradleak.heap.census import Census
+from gradleak.heap.sizes import CUDA_BLOCK, storages_of
+from gradleak.locate import by_name
+from gradleak.locate.distributions import distribution_of
+from gradleak.locate.lines import Origin
+from gradleak.locate.trace import Store, Trace
 from gradleak.report import units
 
 _SMALL_TENSOR = 256
 _PINNED_TIMES = 8
-_HOOK_FIX = "register the hook once, or keep the handle that registering returns and call its remove() after the step."
-_EXCEPTION_FIX = "store str(error), not the error: its traceback holds every local variable of the step."
-_CACHE_FIX = "tensors hash by identity, so this cache never hits. Remove it, key it by plain values, or set a maxsize."
 
 
-def graph_fix(holder: Holder, cost: GraphCost) -> str:
+class Seen(NamedTuple):
+    """What is known about the line that fills a holder."""
+
+    origin: Origin | None
+    store: Store | None
+    trace: Trace | None
+
+    @property
+    def at_store(self) -> str:
+        return f"at {self.origin.line.location}, " if self.origin and self.origin.is_certain else ""
+
+    @property
+    def at_users_line(self) -> str:
+        line = self.origin and self.origin.is_certain and self.origin.users_line
+        return f"at {line.location}, " if line else ""
+
+
+def advice_for(holder: Holder, seen: Seen, census: Census, has_graphs: bool, is_plain: bool) -> Advice:
+    if known := known_owner_advice(holder, has_graphs):
+        return known
+    if issubclass(type(holder.places[0].newest), BaseException):
+        return (
+            "A traceback holds every local variable of the step.",
+            f"{seen.at_users_line}store str(error), not the error.",
+        )
+    if holder.rate.descriptors > 0 and holder.rate.shared_bytes > 0:
+        return (
+            "Each comes from a loader worker, and pins a file descriptor and its shared memory.",
+            f"{seen.at_users_line}keep tensor.clone() or tensor.tolist() in place of the worker's tensor.",
+        )
+    in_library = is_librarys(holder, census, is_stored_by_user=not seen.origin or seen.origin.line.is_users)
+    if has_graphs:
+        return _graph_advice(holder, seen, in_library, is_plain)
+    return _library_advice(holder, seen) if in_library else _growth_advice(holder, seen)
+
+
+def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) -> Advice:
+    place, store = holder.place, seen.store
+    if place.name == "grad" and place.parent and issubclass(type(place.parent.obj), Tensor):
+        return (
+            "",
+            "use torch.autograd.grad(..., create_graph=True) in place of backward, or set .grad to None each step.",
+        )
+    exit_call = way_out(holder, seen.trace) if in_library else None
+    if store and store.is_used_by_later_step:
+        retained = " Then remove retain_graph=True." if seen.trace and seen.trace.retains_graph else ""
+        what = "it with its detach()" if holder.is_chain else "the tensors in it with their detach()"
+        return (
+            "The next step's loss is computed from it, so each backward goes through the earlier steps too.",
+            f"at the end of each step, replace {what}.{retained} "
+            "This changes the gradients: they will stop at the start of the step.",
+        )
+    if store and store.is_used_later_in_step and _is_read_back(holder, seen):
+        return (
+            "The step reads it back for its loss, so detaching where it is stored would change the gradients.",
+            f"at the end of each step, after backward, {f'call {exit_call}' if exit_call else 'clear it'}.",
+        )
+    note = ""
+    if not (store and store.was_checked) or not (store.gets_backward or is_plain):
+        note = "If a later loss is meant to be computed from what it keeps, release it after that backward instead."
+    if store and store.is_passed_in and seen.origin and seen.origin.callers:
+        at = f"at {seen.origin.callers[0].location}, "
+        more = (
+            ""
+            if holder.is_chain
+            else f" If it is a tensor, also {f'call {exit_call}' if exit_call else 'clear the holder'} once it is used."
+        )
+        return note, f"{at}pass the value's detach(), or its item() for a number.{more}"
+    if exit_call:
+        return note, f"call {exit_call} once you have read it, after each step or epoch."
+    if in_library:
+        what = "it with its detach()" if holder.is_chain else "the tensors in it with their detach(), or clear it"
+        return f"{note} {_blame(seen)}".strip(), f"at the end of each step, replace {what}."
+    return note, seen.at_store + _detach_fix(holder)
+
+
+def _detach_fix(holder: Holder) -> str:
     place = holder.place
     owner = place.parent.obj if place.parent else None
-    if is_hook_registry(place):
-        fix = _HOOK_FIX
-    elif is_metric(place):
-        fix = "give the metric detached tensors, and call its reset() at the end of each epoch."
-    elif objects.is_lru_cache(place.obj):
-        fix = _CACHE_FIX
-    elif issubclass(type(holder.places[0].newest), BaseException):
-        fix = _EXCEPTION_FIX
-    elif issubclass(type(owner), Tensor) and place.name == "grad":
-        fix = "use torch.autograd.grad(..., create_graph=True) in place of backward, or set .grad to None each step."
-    elif holder.is_chain and issubclass(type(owner), torch.nn.Module) and torch_private.is_buffer(owner, place.name):
-        fix = "update the buffer under torch.no_grad(), or detach() what goes into it."
-    elif holder.is_chain and issubclass(type(place.obj), torch.nn.Parameter):
-        fix = "update the parameter under torch.no_grad(), or detach() what goes into it."
-    elif holder.is_chain and any(issubclass(type(one.obj), torch.optim.Optimizer) for one in place.ancestry()):
-        fix = "update the optimizer's state under torch.no_grad(), or detach() what goes into it."
-    elif holder.is_chain:
-        fix = (
-            "detach() the value before you add it to a total or carry it into the next step. "
-            "Any retain_graph=True that was only there to allow this can then go."
-        )
-    else:
-        fix = "store value.item() for a number or value.detach() for a tensor, and clear the holder once it is used."
-    if cost.bulk:
-        fix += f" Backward does not free {cost.bulk}: pass it to ctx.save_for_backward() too."
-    return fix
-
-
-def growth_advice(holder: Holder) -> tuple[str, str]:
-    """A note, which may be empty, and the fix."""
-    place, newest = holder.place, holder.places[0].newest
-    if is_hook_registry(place):
-        return "Every hook also runs again on each later call.", _HOOK_FIX
-    if is_metric(place):
-        return "", "call the metric's reset() at the end of each epoch, or pass the metric itself to self.log."
-    if holds_logged_values(place):
-        return "Lightning keeps a value for every name that is logged.", "pass self.log a fixed set of names."
-    if objects.is_lru_cache(place.obj):
-        return "", _CACHE_FIX if holder.tensors else "give the cache a maxsize."
-    if type(place.obj) is itertools.cycle:
+    if not holder.is_chain:
         return (
-            "itertools.cycle saves every item so that it can repeat it.",
-            "use a generator in its place: `while True: yield from loader`.",
+            "store value.item() for a number. For a tensor, store value.detach() and clear the holder once it is used."
         )
-    if holder.is_pyplot:
-        return "pyplot keeps every Figure until it is closed.", "call plt.close(figure) once it is logged or saved."
-    if issubclass(type(newest), BaseException):
-        return "", _EXCEPTION_FIX
+    if issubclass(type(owner), torch.nn.Module) and torch_private.is_buffer(owner, place.name):
+        return "update the buffer under torch.no_grad(), or detach() what goes into it."
+    if issubclass(type(place.obj), torch.nn.Parameter):
+        return "update the parameter under torch.no_grad(), or detach() what goes into it."
+    if any(issubclass(type(one.obj), torch.optim.Optimizer) for one in place.ancestry()):
+        return "update the optimizer's state under torch.no_grad(), or detach() what goes into it."
+    return "detach() the value that goes into it."
+
+
+def _is_read_back(holder: Holder, seen: Seen) -> bool:
+    """Whether a line other than the store used the holder's name while the step was traced."""
+    name = next((one.name for one in holder.places[0].ancestry() if one.name), None)
+    if name is None or seen.trace is None or seen.origin is None:
+        return True
+    found = by_name.mentions(seen.trace.lines_run, name)
+    return any(seen.trace.has_run(one) and one.line != seen.origin.line and name not in one.assigned for one in found)
+
+
+def _library_advice(holder: Holder, seen: Seen) -> Advice:
+    if exit_call := way_out(holder, seen.trace):
+        return "", f"call {exit_call} once you have read it, after each step or epoch."
+    library = seen.origin and distribution_of(seen.origin.line.file)
+    line = seen.origin and seen.origin.users_line
+    call = f"the call at {line.location}" if line else "the call that fills it"
+    upgrade = f"try a later release than {library}, or " if library else ""
+    return (
+        f"It is a part of {library or 'a library'} that has no method to empty it.",
+        f"{upgrade}make {call} only as often as you must, and close or remove what it returns.",
+    )
+
+
+def _blame(seen: Seen) -> str:
+    library = seen.origin and distribution_of(seen.origin.line.file)
+    return f"{library} stores it without detaching it. A later release may have mended that." if library else ""
+
+
+def _growth_advice(holder: Holder, seen: Seen) -> Advice:
+    place, at = holder.places[0], seen.at_store
     used, pinned = _used_and_pinned(holder.tensors[:16])
-    if pinned > max(_PINNED_TIMES * used, _SMALL_TENSOR):
+    if place.capacity is not None and issubclass(type(place.obj), deque):
+        return "", f"lower its maxlen: {place.capacity:,} items will not fit."
+    if holder.rate.descriptors > 0:
+        return "Each is an open file.", "close each file once it is used, with a `with` block."
+    if pinned > max(_PINNED_TIMES * used, CUDA_BLOCK):
         return (
             f"Each is a view of {units.size(used)} that pins a storage of {units.size(pinned)}.",
-            "store view.clone() or view.tolist(), so that the large storage can go.",
+            f"{at}store view.tolist() or view.clone(), so that the large storage can go.",
         )
-    if holder.rate.tensors > 0 and pinned <= _SMALL_TENSOR:
+    if holder.rate.tensors > 0 and holder.tensors and used <= _SMALL_TENSOR:
         return (
-            "They are tiny, but tensors kept between large ones stop the heap from being reused.",
-            "store value.item() or value.tolist() in place of the tensor.",
+            "They are tiny, but tensors kept between large ones stop memory from being reused.",
+            f"{at}store value.item() or value.tolist() in place of the tensor.",
+        )
+    if issubclass(type(place.obj), (io.StringIO, io.BytesIO)):
+        return (
+            "flush() does not empty it.",
+            "clear it once it is used, with seek(0) and truncate(), or write to a file.",
         )
     if holder.phase == "validation":
         return "", "clear it at the end of on_validation_epoch_end."
-    return "", "clear it once it is used, bound it with collections.deque(maxlen=...), or keep a running summary."
+    if type(place.obj) in (list, deque):
+        return "", "clear it once it is used, bound it with collections.deque(maxlen=...), or keep a running summary."
+    return "", "clear it once it is used, or drop its oldest part as you add to it."
 
 
 def _used_and_pinned(tensors: list[Tensor]) -> tuple[float, float]:

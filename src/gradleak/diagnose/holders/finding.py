@@ -6,65 +6,84 @@ import types
 
 from gradleak import torch_private
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
-from gradleak.diagnose.holder_limits import Limits
-from gradleak.diagnose.holder_source import origin_of
-from gradleak.diagnose.holders.advice import graph_fix, growth_advice
+from gradleak.diagnose.holders.advice import Seen, advice_for
 from gradleak.diagnose.holders.holder import Holder, is_metric
+from gradleak.diagnose.holders.origin import growing_parts, origin_of
+from gradleak.diagnose.holders.plain.rule import doubt_about
 from gradleak.diagnose.suspect import Diagnosis
 from gradleak.heap import objects
 from gradleak.heap.census import Census
+from gradleak.heap.reach import objects_in
+from gradleak.locate import by_name
+from gradleak.locate.distributions import library_note
+from gradleak.locate.lines import located
+from gradleak.locate.trace import Trace
 from gradleak.report import units
-from gradleak.report.finding import Finding
+from gradleak.report.finding import DESCRIPTORS, HOST, SHARED_MEMORY, Finding
 
 
-def holder_diagnosis(holder: Holder, cost: GraphCost | None, census: Census) -> Diagnosis:
-    origin = origin_of(holder, census, has_graphs=cost is not None)
-    site, limits = origin.site, Limits(holder, origin, census)
+def holder_diagnosis(
+    holder: Holder, cost: GraphCost | None, census: Census, key: str, trace: Trace | None
+) -> Diagnosis:
+    store = trace.main_store(key, of_graphs=cost is not None) if trace else None
+    origin = origin_of(holder, store, census)
+    store = store if store and store.origin == origin else None
+    doubt = doubt_about(holder.traced, store, trace, census) if cost else None
+    note, fix = advice_for(holder, Seen(origin, store, trace), census, cost is not None, doubt is None)
     rate = holder.rate
-    gpu_bytes = rate.gpu_bytes + (cost.gpu_bytes if cost else 0)
+    gpu_bytes, host_bytes = (
+        (rate.gpu_bytes + cost.gpu_bytes, rate.host_bytes + cost.host_bytes)
+        if cost
+        else (rate.gpu_bytes, rate.host_bytes)
+    )
     device = (census.sizer.gpu or (cost and cost.gpu) or "cpu") if gpu_bytes > 0 else "cpu"
-    own_bytes = rate.host_bytes if device == "cpu" else rate.gpu_bytes
+    size = host_bytes if device == "cpu" else gpu_bytes
     when = " during validation" if holder.phase == "validation" else ""
     if cost is not None:
         kind, summary = "retained_graph", f"{holder.culprit} keeps the graphs of finished steps{when}"
-        notes, fix = [describe_cost(cost, own_bytes)], graph_fix(holder, cost)
-        chain: tuple[str, ...] = (
-            holder.culprit,
-            *_state_name(holder),
-            "grad_fn",
-            "every earlier step" if holder.is_chain else "each step's graph",
-        )
+        figures = describe_cost(cost, size, device)
+        links = ["grad_fn", "every earlier step" if holder.is_chain else "each step's graph"]
+        if cost.bulk:
+            fix += f" Backward does not free {cost.bulk}: pass it to ctx.save_for_backward() too."
     else:
         in_tensors = rate.tensors > 0 or rate.cpu_bytes + rate.gpu_bytes > 0
         kind, summary = "tensor_growth" if in_tensors else "host_growth", f"{holder.culprit} keeps growing{when}"
         count = f" in {units.counted(rate.tensors, 'tensor')}" if rate.tensors > 0 else ""
-        notes = [f"Each step adds {units.size(own_bytes)}{count} on {device}."]
-        if when:
-            notes[0] += " That is its gain in validation, spread over the training steps."
-        note, fix = growth_advice(holder)
-        notes += [note] * bool(note)
-        chain = (holder.culprit, *_state_name(holder), _contents(holder))
+        figures = f"Each step adds {units.size(size)}{count} on {device}."
+        figures += " That is its gain in validation, spread over the training steps." * bool(when)
+        links = _contents(holder, census)
+    library = library_note(origin)
+    notes = (figures, *_context(holder, census), note, "" if library.rpartition(" in ")[2][:-1] in note else library)
+    rates = {device: size, HOST: host_bytes, DESCRIPTORS: rate.descriptors, SHARED_MEMORY: rate.shared_bytes}
     finding = Finding(
         kind=kind,
         culprit=holder.culprit,
         summary=summary,
-        chain=chain,
-        location=site.location if site else None,
-        source=site.text if site else None,
+        chain=(holder.culprit, *_state_name(holder), *links),
         device=device,
         phase=holder.phase,
-        bytes_per_step=(gpu_bytes if device != "cpu" else own_bytes + (cost.host_bytes if cost else 0)),
+        bytes_per_step=size,
         nodes_per_step=(cost.nodes if cost.spans_steps else max(rate.graphs, 1.0)) if cost else 0.0,
-        notes=(*notes, *_context(holder)),
+        notes=tuple(filter(None, notes)),
         fix=fix,
+        _rates=rates,
     )
     return Diagnosis(
-        finding,
+        located(finding, origin),
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
-        is_trimmed=cost is not None and limits.seems_bounded(),
-        is_cleared_each_epoch=limits.is_cleared_each_epoch(),
+        doubt=doubt,
+        releaser=_releaser(holder, census, finding_line=origin and origin.line),
     )
+
+
+def _releaser(holder: Holder, census: Census, finding_line: object) -> str | None:
+    """The one line that empties or replaces the holder, if its name shows only one."""
+    name = next((one.name for one in holder.places[0].ancestry() if one.name), None)
+    found = (
+        {one.line for one in by_name.releasing_lines(census.code.values(), name)} - {finding_line} if name else set()
+    )
+    return found.pop().location if len(found) == 1 else None
 
 
 def _state_name(holder: Holder) -> list[str]:
@@ -74,27 +93,42 @@ def _state_name(holder: Holder) -> list[str]:
     return [inner.path.removeprefix(f"{holder.culprit}.")] if is_state else []
 
 
-def _contents(holder: Holder) -> str:
-    place = holder.places[0]
+def _contents(holder: Holder, census: Census) -> list[str]:
+    place, shapes = holder.places[0], census.sizer.shapes
+    shape = shapes.of(place.obj)
     if holder.is_pyplot:
-        return "ever more open Figures"
-    if not place.items:
-        return "ever more attributes" if holder.stem else f"a growing {objects.name_of(type(place.obj))}"
-    return f"ever more items of type {objects.name_of(type(place.newest))}"
+        return ["ever more open Figures"]
+    if holder.stem:
+        return ["ever more attributes"]
+    if shape.container and holder.grows_within:
+        for part, route in growing_parts(holder, place, shapes)[:1]:
+            names = [hop.key for hop in route if hop.link is objects.Link.ATTRIBUTE]
+            newest = objects.newest_item(part, shapes.of(part))
+            return [*names[-1:], f"ever more items of type {objects.name_of(type(newest))}"]
+    if not place.items or shape.is_array_like:
+        return [f"a growing {objects.name_of(type(place.obj))}"]
+    return [f"ever more items of type {objects.name_of(type(place.newest))}"]
 
 
-def _context(holder: Holder) -> list[str]:
+def _context(holder: Holder, census: Census) -> list[str]:
     """What the path alone does not tell."""
     notes = []
     for place in holder.place.ancestry():
         owner = place.parent.obj if place.parent else None
-        if type(owner) is types.FunctionType and place.name and not place.path.endswith(place.name):
+        if type(owner) is types.FunctionType and place.link is objects.Link.CELL:
             notes.append(f"That is the variable {place.name} of the function {owner.__qualname__}.")
             break
         if place.parent is None and place is not holder.place and place.path.endswith("]"):
             notes.append(f"{place.path} is the {objects.name_of(type(place.obj))}.")
     if type(holder.place.obj) is types.GeneratorType:
         notes.append(f"That is the generator {holder.place.obj.__qualname__}, and one of its variables grows.")
+    if holder.is_librarys:
+        inside = (type(obj) for obj, _ in objects_in(holder.places[0].newest, census.sizer.shapes))
+        notes += [
+            f"Each item keeps a {objects.name_of(kind)} alive."
+            for kind in [next(filter(census.is_owned, inside), None)]
+            if kind
+        ]
     others = [place.path for place in holder.places if not place.path.startswith(holder.place.path)]
     if others:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""

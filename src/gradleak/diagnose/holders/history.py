@@ -61,6 +61,8 @@ class HolderHistory:
             chain_grew, chain_died = self._chain.follow(tensors, may_touch, seen)
         graph_grew = more_graphs or chain_grew
         if self.streak and (self._let_go(change) or (self.holds_graph and chain_died and not more_graphs)):
+            # A full window lets go too, but only of as much as it takes in.
+            self.streak.was_freed = change.graphs < -0.5 or self._has_shrunk(change) or (chain_died and self.is_chain)
             self.release()
         elif self.streak and (self.holds_graph or not graph_grew):
             self.streak.observe(interval, max(1, interval.steps) * graph_grew if self.holds_graph else change.bytes)
@@ -125,10 +127,11 @@ class HolderHistory:
         self._curve = None if holds_graph else Curve(interval.end, change.bytes)
         self.holds_graph, self._first, self._later = holds_graph, change, Size()
 
+    def _has_shrunk(self, change: Size) -> bool:
+        return change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN
+
     def _let_go(self, change: Size) -> bool:
-        if change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN:
-            return True
-        if self.holds_graph and change.graphs < -0.5:
+        if self._has_shrunk(change) or (self.holds_graph and change.graphs < -0.5):
             return True
         is_one_tensor = self._first.tensors + self._later.tensors + change.tensors < 1.5
         return bool(self._witnesses) and not is_one_tensor and all(ref() is None for ref in self._witnesses)

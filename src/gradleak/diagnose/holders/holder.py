@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import string
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -23,7 +23,14 @@ class Holder:
     rate: Size
     phase: str
     is_chain: bool
-    tensors: list[Tensor]
+    grows_within: bool = False
+    """Its last gain came with no new item."""
+    traced: Place | None = None
+    """The one of `places` that was watched line by line."""
+    is_librarys: bool = False
+    """It is a global of a library."""
+    tensors: list[Tensor] = field(default_factory=list)
+    """Newest first."""
     stem: str | None = None
     """`out_`, where the holder is the attributes `out_1`, `out_2` and many more."""
 

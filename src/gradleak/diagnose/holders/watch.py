@@ -25,11 +25,14 @@ from gradleak.diagnose.holders.holder import (
     is_metric,
     with_numbered_attributes,
 )
+from gradleak.diagnose.holders.origin import probes_for
 from gradleak.diagnose.suspect import Diagnosis, Suspect
 from gradleak.heap import objects
 from gradleak.heap.census import Census, Place, Roots
 from gradleak.heap.sizes import Size
+from gradleak.locate.locator import Locator
 from gradleak.options import Options
+from gradleak.report.finding import DESCRIPTORS, SHARED_MEMORY
 from gradleak.torch_private import has_graph
 
 # Bytes per step. A list of floats for a chart is no leak, but even scalar tensors fragment the heap.
@@ -39,16 +42,20 @@ _LEAST_COUNT_RATE = 0.05
 _MOST_HISTORIES = 2_000
 _MOST_HEADS_TOUCHED = 128
 _MOST_HEADS_WEIGHED = 128
+_NEGLIGIBLE_SHARE = 0.02
 _KEPT_SHARE = 0.3
 _NO_CHANGE = Size()
 
 
 class Holders:
-    def __init__(self, options: Options, timeline: Timeline, trends: Trends) -> None:
+    def __init__(self, options: Options, timeline: Timeline, trends: Trends, locator: Locator) -> None:
         self.net_changes = NetChanges()
         self._options = options
         self._timeline = timeline
         self._trends = trends
+        self._locator = locator
+        self._traced: dict[str, str] = {}
+        """By key, the path that was watched."""
         self._records: dict[str, Record] | None = None
         self._histories: dict[str, HolderHistory] = {}
 
@@ -69,7 +76,7 @@ class Holders:
             if (history := self._histories.get(path)) and history.is_growing and not history.is_false_chain():
                 # A metric's states are filled and reset together, with graphs or without.
                 causes[f"{_cause_of(place)} {is_metric(_named_place(place)) or history.holds_graph}"].append(place)
-        found = (self._suspect(key, places, census, roots, tensors) for key, places in causes.items())
+        found = (self._suspect(key, places, census, roots) for key, places in causes.items())
         return [*refilling, *(suspect for suspects in found for suspect in suspects)]
 
     def _follow(
@@ -107,6 +114,8 @@ class Holders:
                         )
                     )
             else:
+                if history.streak:
+                    history.streak.was_freed = True
                 history.release()
             if history.streak is None and history.longest_released < 0 and path not in touchable:
                 del self._histories[path]
@@ -116,10 +125,12 @@ class Holders:
             }
         return refilling
 
-    def _suspect(
-        self, key: str, places: list[Place], census: Census, roots: Roots, tensors: dict[str, list[Tensor]]
-    ) -> list[Suspect]:
+    def _suspect(self, key: str, places: list[Place], census: Census, roots: Roots) -> list[Suspect]:
         """One suspect for the places that are meant to grow, and one for the rest."""
+        # A list of numbers may sit beside the one that leaks, in the same dict.
+        rates = {place: self._histories[place.path].per_step().bytes for place in places}
+        least = _NEGLIGIBLE_SHARE * max(rates.values())
+        places = [one for one in places if rates[one] >= least or self._histories[one.path].holds_graph] or places
         whole_cause = self._options.ignores(_culprit(places))
         parts: dict[bool, list[Place]] = defaultdict(list)
         for place in sorted(places, key=lambda one: not self._histories[one.path].holds_graph):
@@ -144,15 +155,17 @@ class Holders:
                 and rate.cpu_bytes + rate.gpu_bytes > 0
             )
             is_workload = follows_batch and self._trends.workload_grew(streak.since, streak.last_rise)
-            held = [tensor for place in members for tensor in tensors.get(place.path, ())]
-            holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, held)
+            holder = Holder(_culprit(members), members, rate, first.streak.phase, first.is_chain, first.grows_within)
+            holder.is_librarys = members[0].path in roots.library
             suspects.append(
                 Suspect(
                     key=key,
                     streak=first.streak,
                     host_rate=rate.host_bytes,
                     gpu_rate=rate.gpu_bytes,
-                    describe=partial(self._describe, holder, histories, census),
+                    describe=partial(self._describe, key, holder, histories, census),
+                    watch=partial(self._watch, key, holder, census),
+                    other_rates={DESCRIPTORS: rate.descriptors, SHARED_MEMORY: rate.shared_bytes},
                     tensor_rate=rate.tensors,
                     is_underweighed=first.holds_graph
                     or (rate.natives > 0 and rate.bytes >= _LEAST_PYTHON_RATE)
@@ -171,19 +184,28 @@ class Holders:
         middle = (streak.since + streak.last_rise) // 2
         return self._trends.kept(streak.since, middle) >= _KEPT_SHARE * rate.bytes * (middle - streak.since)
 
-    def _describe(self, holder: Holder, histories: list[HolderHistory], census: Census) -> Diagnosis | None:
+    def _watch(self, key: str, holder: Holder, census: Census) -> None:
+        # Of many places with one cause, the first may be one that gains seldom.
+        place = holder.places[self._locator.tries(key) % len(holder.places)]
+        self._traced[key] = place.path
+        self._locator.ask(key, probes_for(with_numbered_attributes(holder, census), place, census.sizer.shapes))
+
+    def _describe(self, key: str, holder: Holder, histories: list[HolderHistory], census: Census) -> Diagnosis | None:
         holder = with_numbered_attributes(holder, census)
-        if not histories[0].holds_graph:
-            return holder_diagnosis(holder, None, census)
+        holder.traced = next((one for one in holder.places if one.path == self._traced.get(key)), None)
+        trace = self._locator.trace_of(key)
         # The items of a short container have places of their own.
-        below = [one for one in reversed(census.places.values()) if one.size.graphs and one.is_in(holder.places)]
-        heads = [tensor for place in below for tensor in place.tensors if has_graph(tensor)][:_MOST_HEADS_WEIGHED]
+        below = [one for one in reversed(census.places.values()) if one.tensors and one.is_in(holder.places)]
+        holder.tensors = [tensor for place in below for tensor in place.tensors]
+        if not histories[0].holds_graph:
+            return holder_diagnosis(holder, None, census, key, trace)
+        heads = list(filter(has_graph, holder.tensors))[:_MOST_HEADS_WEIGHED]
         cost = graph_cost(heads, self._timeline, census.sizer.storages)
         if holder.is_chain and not cost.spans_steps and not cost.capped:
             for history in histories:
                 history.dismiss()
             return None
-        return holder_diagnosis(holder, cost, census)
+        return holder_diagnosis(holder, cost, census, key, trace)
 
 
 def _has_moved(history: HolderHistory, change: Size) -> bool:
@@ -196,7 +218,7 @@ def _no_diagnosis() -> None:
 
 
 def _matters(place: Place, history: HolderHistory, rate: Size) -> bool:
-    if history.holds_graph:
+    if history.holds_graph or rate.descriptors > _LEAST_COUNT_RATE:
         return True
     if is_hook_registry(place):
         return rate.bytes > _LEAST_COUNT_RATE * _LEAST_PYTHON_RATE

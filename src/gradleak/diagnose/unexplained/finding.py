@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gradleak import torch_private
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import MEASURES, Trends
-from gradleak.diagnose import source
 from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.heap.census import Census
-from gradleak.heap.sizes import MOST_OBJECTS
+from gradleak.heap.sizes import MOST_OBJECTS, storages_of
+from gradleak.locate import by_name
+from gradleak.locate.lines import Origin, located
+from gradleak.locate.trace import Trace
 from gradleak.report import units
 from gradleak.report.finding import Finding
 
@@ -75,6 +78,7 @@ def no_holder_finding(
     census: Census | None,
     groups: Sequence[OrphanGroup],
     gpu: str,
+    trace: Trace | None = None,
 ) -> Finding:
     on_gpu, title = MEASURES[measure].on_gpu, MEASURES[measure].title
     kind = "tensor_growth" if on_gpu else "host_growth"
@@ -87,15 +91,16 @@ def no_holder_finding(
         if heap_rate is None or 4 * heap_rate >= growth.rate:
             culprit, points_to, fix = _UNREAD_HEAP if heap_rate is None else _BY_MEASURE["host_heap"]
             flat = [name for name in flat if name != MEASURES["host_heap"].title]
-    files = census.files if census else ()
-    site = None
+    origin = None
     group = max(groups, key=lambda one: one.per_step().bytes, default=None)
     if not on_gpu and torch_private.profiler_is_recording():
         culprit, points_to, fix = _PROFILER
-        site = source.best(source.sites(files, "rofil"), _starts_profiler)
-    elif group is not None and group.per_step().bytes >= growth.rate / 10:
+        code = list(census.code.values()) if census else []
+        origin = by_name.chosen(*(by_name.mentions(code, name) for name in ("profile", "PyTorchProfiler")))
+    elif census and group is not None and group.per_step().bytes >= growth.rate / 10:
         kind = "tensor_growth" if group.sort in ("plain", "leaf") else "retained_graph"
-        culprit, points_to, fix = _about_orphans(group)
+        culprit, points_to, fix = _about_orphans(group, census)
+        origin = _maker_of(census, trace)
     elif "stale_nodes" in rising:
         kind, culprit = "retained_graph", "graphs held outside Python"
         points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
@@ -111,26 +116,32 @@ def no_holder_finding(
         notes.append("The search for a holder failed.")
     elif not census.is_complete:
         notes.append(f"The census stopped at its bound of {MOST_OBJECTS:,} objects, so it may have missed the holder.")
-    return Finding(
+    finding = Finding(
         kind=kind,
         culprit=culprit,
         summary=f"Memory grows, and no holder was found: suspect {culprit}",
-        location=site.location if site else None,
-        source=site.text if site else None,
         device=gpu if on_gpu else "cpu",
         bytes_per_step=growth.rate,
         notes=tuple(notes),
         fix=fix,
+        began_at=growth.since,
+        bytes_so_far=growth.total,
     )
+    return located(finding, origin)
 
 
-def _starts_profiler(site: source.Site) -> bool:
-    return any(name in ("profile", "PyTorchProfiler") for name, _ in site.calls())
+def _maker_of(census: Census, trace: Trace | None) -> Origin | None:
+    """The traced line whose tensors live on unreached, with the most bytes."""
+    sizes: Counter[Origin] = Counter()
+    for tensor, origin in trace.survivors() if trace else ():
+        if id(tensor) not in census.sizer.seen:
+            sizes[origin] += sum(size for _, size, _ in storages_of(tensor))
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _about_orphans(group: OrphanGroup) -> tuple[str, str, str]:
+def _about_orphans(group: OrphanGroup, census: Census) -> tuple[str, str, str]:
     left = f"Each step leaves {units.counted(group.per_step().tensors, 'tensor')} that no path of yours reaches."
-    found = group.holders
+    found = group.holders(census)
     holders = " in a ".join(found.holders)
     if found.is_cycle:
         return (
@@ -139,7 +150,11 @@ def _about_orphans(group: OrphanGroup) -> tuple[str, str, str]:
             "break the cycle, with a weakref or by clearing the reference when the step ends.",
         )
     if holders:
-        return "tensors held by a library", f"{left} One is in a {holders}.", "detach and bound what you pass to it."
+        return (
+            "tensors held by a library",
+            f"{left} One is in a {holders}.",
+            "find where that tensor is passed on, and pass a number or nothing in its place.",
+        )
     return (
         "tensors held by C++",
         f"{left} No Python object holds the one that was traced.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import MEASURES, Trends
@@ -15,6 +16,7 @@ from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.diagnose.unreachable.search import Search
 from gradleak.heap.census import Census
 from gradleak.measure.memory import Memory
+from gradleak.report import units
 from gradleak.report.finding import Finding
 
 _SLOWEST_SHARE = 0.3
@@ -35,8 +37,17 @@ class Unexplained:
         """For each sort of orphan, the step and the count of the first scan since a holder of graphs last grew."""
 
     def describe(self, measure: str, growth: Growth, census: Census | None, review: Review) -> Finding:
-        groups = self._search.orphans.growing() if census else ()
-        return no_holder_finding(measure, growth, review.rising, self._trends, census, groups, self._memory.device)
+        groups = [one for one in self._search.orphans.growing() if not one.holders(census).is_reached] if census else []
+        trace = self._search.births()
+        finding = no_holder_finding(
+            measure, growth, review.rising, self._trends, census, groups, self._memory.device, trace
+        )
+        if review.garbage and census and any(not one.holders(census).reached_top for one in groups):
+            # The cycles that outlive the young collections wait for a full one, which may never come.
+            note = f"{units.size(growth.rate)} a step of it outlives the frequent collections, and piles up."
+            figures = {"bytes_per_step": growth.rate, "began_at": growth.since, "bytes_so_far": growth.total}
+            return replace(review.garbage, notes=(note,), **figures)  # type: ignore[arg-type]
+        return finding
 
     def findings(
         self, census: Census, review: Review, suspects: Sequence[Suspect], net_changes: NetChanges, verdict: Verdict
@@ -59,12 +70,20 @@ class Unexplained:
             is_outdated = review.progress.ended or net_changes.outdate(growth) or is_a_holders
             is_searched = self._search.searches_since(growth.since) >= 2 and not self._search.is_busy
             if name in earlier or (due <= step and is_searched and not is_outdated):
-                self._findings[name] = earlier.get(name) or self.describe(name, growth, census, review)
+                self._findings[name] = self._current(earlier.get(name), name, growth, census, review)
                 yield self._findings[name]
             else:
                 verdict.look_at(max(due, step + self._patience / 4, step + (step - growth.since) / 4))
         if not self._findings and not review.has_cycles:
             yield from self._groups(census, review, suspects, earlier)
+
+    def _current(
+        self, earlier: Finding | None, measure: str, growth: Growth, census: Census, review: Review
+    ) -> Finding:
+        """Naming a cause may search the whole heap, so that is done again only when the rate has changed."""
+        if earlier is None or not 0.8 < growth.rate / earlier.bytes_per_step < 1.25:
+            return self.describe(measure, growth, census, review)
+        return replace(earlier, bytes_so_far=growth.total)
 
     def _is_benign(self, name: str, growth: Growth, step: int) -> bool:
         fastest = self._fastest.get(name)
@@ -89,8 +108,8 @@ class Unexplained:
             if not is_large or not group.streak.has_lasted(self._patience) or rules.explains(suspects, measure, growth):
                 continue
             is_its_own = self._graphs_grew_at < group.streak.first_seen or self._has_outgrown_graphs(group, review)
-            if group.sort in earlier or (is_current and is_its_own):
-                self._findings[group.sort] = earlier.get(group.sort) or self.describe(measure, growth, census, review)
+            if group.sort in earlier or (is_current and is_its_own and not group.holders(census).is_reached):
+                self._findings[group.sort] = self._current(earlier.get(group.sort), measure, growth, census, review)
                 yield self._findings[group.sort]
                 return
 

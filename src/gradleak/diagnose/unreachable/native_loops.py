@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import types
-from collections.abc import Iterable, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Callable
 
 from torch import Tensor
 
 from gradleak import torch_private
-from gradleak.detect.timeline import Timeline
-from gradleak.diagnose import source
 from gradleak.diagnose.cycles.proof import leads_to
 from gradleak.diagnose.graph_cost import describe_cost, graph_cost
-from gradleak.diagnose.source import Site
 from gradleak.diagnose.suspect import Diagnosis
-from gradleak.diagnose.syntax import targets_of
+from gradleak.diagnose.unreachable.evidence import Evidence
 from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.graph.walk import WEIGHING_CAP, walk
 from gradleak.heap import objects
 from gradleak.heap.objects import Shapes
 from gradleak.heap.reach import tensors_in
+from gradleak.locate import by_name
+from gradleak.locate.distributions import library_note
+from gradleak.locate.lines import Origin, located
+from gradleak.locate.trace import Trace
 from gradleak.report import units
 from gradleak.report.finding import Finding
 from gradleak.torch_private import Node
 
 _MOST_NODES = 5_000
 _HOOKS_TRIED = 8
-_MOST_SLICES = 8
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What the proofs may consult."""
-
-    files: Iterable[str]
-    timeline: Timeline
-    functions_seen: Set[str]
-    is_unexplained: bool
-    """Whether no other suspect accounts for the growth. Circumstantial proofs need this."""
+_THROUGH_CPP = "The loop runs through C++, so gc.collect() cannot free it."
 
 
 def prove(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
@@ -51,36 +38,20 @@ def prove(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
     return None
 
 
-def _loop(heads: list[Tensor], evidence: Evidence, site: Site | None, **words: str) -> Diagnosis:
+def _loop(heads: list[Tensor], evidence: Evidence, origin: Origin | None, **words: str) -> Diagnosis:
     cost = graph_cost(heads, evidence.timeline)
     finding = Finding(
         kind="retained_graph",
         culprit=words["culprit"],
         summary=words["summary"],
         chain=tuple(words["chain"].split(" -> ")),
-        location=site.location if site else None,
-        source=site.text if site else None,
         device=cost.device,
         bytes_per_step=cost.bytes,
         nodes_per_step=cost.nodes,
-        notes=(describe_cost(cost), "The loop runs through C++, so gc.collect() cannot free it."),
+        notes=tuple(filter(None, (describe_cost(cost), _THROUGH_CPP, library_note(origin)))),
         fix=words["fix"],
     )
-    return Diagnosis(finding, is_unreachable=True)
-
-
-def _calling(files: Iterable[str], word: str, score: Callable[[str, ast.Call, Site], float]) -> Site | None:
-    def best_call(site: Site) -> float:
-        return max((score(name, call, site) for name, call in site.calls() if name), default=0)
-
-    return source.best(source.sites(files, word), best_call)
-
-
-def _names(function: types.FunctionType, argument: ast.expr) -> bool:
-    """Whether an argument in source seems to be `function`."""
-    if isinstance(argument, ast.Lambda):
-        return argument.lineno == function.__code__.co_firstlineno
-    return ast.unparse(argument).rpartition(".")[2] == function.__name__
+    return Diagnosis(located(finding, origin), is_unreachable=True)
 
 
 def _tensor_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
@@ -96,26 +67,25 @@ def _tensor_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
 
 
 def _node_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
-    hook = group.holders.hook if evidence.is_unexplained else None
+    hook = group.holders(evidence.census).hook if evidence.is_unexplained else None
     return _hook_diagnosis(hook(), group.tensors(), evidence) if hook else None
 
 
 def _hook_diagnosis(hook: object, tensors: list[Tensor], evidence: Evidence) -> Diagnosis:
-    function = source.plain_function(hook.func if type(hook) is functools.partial else hook)
+    function = objects.plain_function(hook)
     name = function.__name__ if function else objects.name_of(type(hook))
-
-    def score(method: str, call: ast.Call, _: Site) -> float:
-        registers = method in ("register_hook", "register_prehook")
-        return registers * (1 + bool(function and any(_names(function, one) for one in call.args)))
-
+    origin = evidence.line_with("register_hook", "register_prehook", near=function.__code__ if function else None)
+    fix = "let the hook capture tensor.detach() in place of the tensor, or remove its handle after backward."
+    if origin and not origin.line.is_users:
+        fix = "try a later release of the library, or avoid the option or call that makes it register this hook."
     return _loop(
         tensors,
         evidence,
-        _calling([*([function.__code__.co_filename] if function else []), *evidence.files], "register_", score),
+        origin,
         culprit=f"hook {name}",
         summary=f"The gradient hook {name} holds the tensor that it is registered on",
         chain=f"tensor -> register_hook -> {name} -> tensor",
-        fix="let the hook capture tensor.detach() in place of the tensor, or remove its handle after backward.",
+        fix=fix,
     )
 
 
@@ -125,14 +95,10 @@ def _create_graph(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
     found = walk(grads, cap=WEIGHING_CAP, oldest=evidence.timeline.first_number, most=_MOST_NODES)
     if not {id(leaf.variable) for _, leaf in found.leaves} & set(map(id, leaves)):
         return None
-
-    def score(method: str, call: ast.Call, _: Site) -> float:
-        return method.endswith("backward") and any(keyword.arg == "create_graph" for keyword in call.keywords)
-
     return _loop(
         grads,
         evidence,
-        _calling(evidence.files, "create_graph", score),
+        evidence.line_with("create_graph", near=Tensor.backward.__code__),
         culprit="backward(create_graph=True)",
         summary="backward(create_graph=True) ties each step's leaf to its own gradient",
         chain="leaf -> .grad -> grad_fn -> leaf",
@@ -146,31 +112,21 @@ def _pack_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
         for packed, unpack in torch_private.saved_by(node):
             held = () if unpack is None else tensors_in(packed, shapes)
             if any(torch_private.has_graph(one) and torch_private.node_of(one) is node for one, _ in held):
-                return _pack_hook_diagnosis(node, source.plain_function(unpack), tensors, evidence)
+                return _pack_hook_diagnosis(node, objects.plain_function(unpack), tensors, evidence)
     return None
 
 
 def _pack_hook_diagnosis(
     node: Node, unpack: types.FunctionType | None, tensors: list[Tensor], evidence: Evidence
 ) -> Diagnosis:
-    # Torch shows only the unpack hook. The pack hook is the argument before it.
-    def arguments(call: ast.Call) -> list[ast.expr]:
-        return [*call.args, *(keyword.value for keyword in sorted(call.keywords, key=lambda one: one.arg or ""))]
-
-    def score(method: str, call: ast.Call, _: Site) -> float:
-        given = arguments(call)
-        is_ours = len(given) == 2 and unpack is not None and _names(unpack, given[1])
-        return 2 * (is_ours and method in ("saved_tensors_hooks", "__init__", "register_hooks")) + (
-            method == "saved_tensors_hooks" and len(given) == 2
-        )
-
-    site = _calling([*([unpack.__code__.co_filename] if unpack else []), *evidence.files], "hooks", score)
-    call = site and max(site.calls(), key=lambda found: score(found[0] or "", found[1], site))[1]
-    name = ast.unparse(arguments(call)[0]).removeprefix("self.")[:60] if call else "of saved_tensors_hooks"
+    # A node shows only its unpack hook. The pack hook was seen beside that when the step was traced.
+    seen = evidence.trace.pack_hooks.values() if evidence.trace else ()
+    hook = next((one for one in seen if one.unpack is (unpack and unpack.__code__)), None)
+    name = hook.name if hook else "of saved_tensors_hooks"
     return _loop(
         tensors,
         evidence,
-        site,
+        hook.origin if hook else evidence.line_with("saved_tensors_hooks"),
         culprit=f"pack hook {name}",
         summary=f"The pack hook {name} keeps the tensor that it is given, on a branch that gets no backward",
         chain=f"output -> {objects.name_of(type(node))} -> what the pack hook returned -> output",
@@ -189,7 +145,7 @@ def _write_over_saved_view(group: OrphanGroup, evidence: Evidence) -> Diagnosis 
                 return _loop(
                     written,
                     evidence,
-                    _write_site(evidence.files),
+                    _write_origin(evidence.trace),
                     culprit=f"in-place write ({writer})",
                     summary="An in-place write goes over a view that the graph has saved, and no backward frees it",
                     chain=f"tensor -> {writer} -> {saver} -> saved view -> tensor",
@@ -198,39 +154,26 @@ def _write_over_saved_view(group: OrphanGroup, evidence: Evidence) -> Diagnosis 
     return None
 
 
-def _write_site(files: Iterable[str]) -> Site | None:
-    """The statement that writes into a tensor something that was computed from a slice of the same tensor."""
-    slices_behind: dict[tuple[str, str], list[ast.Subscript]] = {}
-
-    def score(site: Site) -> float:
-        value = getattr(site.node, "value", None)
-        parts = list(ast.walk(value)) if value and targets_of(site.node) else []
-        own = [part for part in parts if isinstance(part, ast.Subscript)]
-        names = (part.id for part in parts if isinstance(part, ast.Name))
-        slices = own + [one for name in names for one in slices_behind.get((site.function, name), ())]
-        for target in targets_of(site.node):
-            if isinstance(target, ast.Name):
-                slices_behind[site.function, target.id] = slices[-_MOST_SLICES:]
-            elif isinstance(target, ast.Subscript) and any(
-                ast.dump(one.value) == ast.dump(target.value) for one in slices
-            ):
-                return 1 + any(isinstance(part, ast.Slice) for part in site.parts()) + 0.5 * bool(own)
-        return 0
-
-    return source.best(source.sites(files, "["), score)
+def _write_origin(trace: Trace | None) -> Origin | None:
+    """The line that made the newest node of a base whose view a traced step has left behind."""
+    for view, _ in trace.survivors() if trace else ():
+        base = torch_private.base_of(view)
+        if trace and base is not None and torch_private.has_graph(base) and torch_private.read(base, "_version"):
+            numbers = walk([base], cap=WEIGHING_CAP, most=1).numbers
+            if origin := numbers and trace.origin_of_node(numbers[0]):
+                return origin
+    return None
 
 
-def _group_finding(group: OrphanGroup, site: Site | None, **words: str) -> Finding:
+def _group_finding(group: OrphanGroup, origin: Origin | None, **words: str) -> Finding:
     rate = group.per_step()
     device = group.gpu if group.gpu and rate.gpu_bytes > 0 else "cpu"
     size = rate.host_bytes if device == "cpu" else rate.gpu_bytes
-    return Finding(
+    finding = Finding(
         kind="tensor_growth",
         culprit=words["culprit"],
         summary=words["summary"],
         chain=tuple(words["chain"].split(" -> ")),
-        location=site.location if site else None,
-        source=site.text if site else None,
         device=device,
         bytes_per_step=size,
         notes=(
@@ -238,23 +181,25 @@ def _group_finding(group: OrphanGroup, site: Site | None, **words: str) -> Findi
         ),
         fix=words["fix"],
     )
+    return located(finding, origin)
 
 
-def _only_native_code_holds(group: OrphanGroup) -> bool:
+def _only_native_code_holds(group: OrphanGroup, evidence: Evidence) -> bool:
     """A returned value may be a tuple or a list around the tensor."""
-    found = group.holders
+    found = group.holders(evidence.census)
     return found.reached_top and len(found.holders) <= 1
 
 
 def _autocast_cache(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
-    if not (torch_private.autocast_cache_is_open() and evidence.is_unexplained and _only_native_code_holds(group)):
+    if not (
+        torch_private.autocast_cache_is_open() and evidence.is_unexplained and _only_native_code_holds(group, evidence)
+    ):
         return None
-    site = _calling(
-        evidence.files, "autocast", lambda name, _, site: (name == "autocast") * (2 - ("step" in site.function))
-    )
+    # A region that is entered within the step also ends within it, so the open one's line was not seen to run.
+    found = by_name.mentions(evidence.census.code.values(), "autocast")
     finding = _group_finding(
         group,
-        site,
+        by_name.chosen([one for one in found if not (evidence.trace and evidence.trace.has_run(one))], found),
         culprit="autocast cache",
         summary="An autocast region stays open across steps, and its cache keeps every leaf that it has cast",
         chain="autocast cache -> cast copy -> grad_fn -> each step's leaf",
@@ -271,14 +216,14 @@ def _setup_context_result(group: OrphanGroup, evidence: Evidence) -> Diagnosis |
         return None
     returning = {}
     for function in map(torch_private.function_of, torch_private.context_classes()):
-        method = source.plain_function(objects.members(function).get("setup_context"))
+        method = objects.plain_function(objects.members(function).get("setup_context"))
         is_ours = objects.module_of(function).startswith(("torch.", "gradleak."))
-        if method and not is_ours and (site := source.best(source.sites_in(method), _returns_a_value)):
-            returning[function.__name__] = site
+        if method and not is_ours and (line := by_name.line_returning_a_value(method.__code__)):
+            returning[function.__name__] = Origin(line)
     in_use = [name for name in returning if name in evidence.functions_seen]
     if not in_use and torch_private.shows_saved_tensors():
         in_use = list(returning)  # It may be used off the loss, where no walk sees it.
-    if len(in_use) != 1 or not _only_native_code_holds(group):
+    if len(in_use) != 1 or not _only_native_code_holds(group, evidence):
         return None
     return Diagnosis(
         _group_finding(
@@ -290,12 +235,6 @@ def _setup_context_result(group: OrphanGroup, evidence: Evidence) -> Diagnosis |
             fix="return nothing from setup_context. What backward needs goes to ctx.save_for_backward().",
         )
     )
-
-
-def _returns_a_value(site: Site) -> bool:
-    value = site.node.value if isinstance(site.node, ast.Return) else None
-    is_none = isinstance(value, ast.Constant) or any(name == "save_for_backward" for name, _ in site.calls())
-    return value is not None and not is_none and site.function == "setup_context"
 
 
 _PROOFS: dict[str, tuple[Callable[[OrphanGroup, Evidence], Diagnosis | None], ...]] = {

@@ -6,7 +6,6 @@ import math
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -14,6 +13,7 @@ from torch.nn import Parameter
 from gradleak import torch_private
 from gradleak.clock import Clock
 from gradleak.detect.streak import Interval, Streak
+from gradleak.heap import objects
 from gradleak.heap.census import Census
 from gradleak.heap.referrers import Climb, climb
 from gradleak.heap.sizes import Size, storages_of
@@ -36,14 +36,19 @@ class OrphanGroup:
     streak: Streak | None = None
     per_tensor: Size = field(default_factory=Size)
     clock: Clock = field(default_factory=Clock)
+    climbed: Climb | None = None
 
     def tensors(self) -> list[Tensor]:
         return [tensor for ref in self.sample if (tensor := ref()) is not None]
 
-    @cached_property
-    def holders(self) -> Climb:
+    def holders(self, census: Census) -> Climb:
         """What holds a typical one. Several proofs ask, and the answer takes a search of the whole heap."""
-        return climb(self.sample[len(self.sample) // 2], self.clock)
+        if self.climbed is None:
+            seen = census.sizer.seen
+            middle_first = self.sample[len(self.sample) // 2 :] + self.sample
+            start = next((ref for ref in middle_first if ref() is not None and id(ref()) not in seen), None)
+            self.climbed = climb(start, seen, self.clock) if start else Climb(is_reached=True)
+        return self.climbed
 
     def per_step(self) -> Size:
         rate = Size()
@@ -64,8 +69,8 @@ class Orphans:
 
     def scan(self, census: Census, step: int, validations: int, growth_began: int) -> None:
         self.scans += 1
-        seen = census.sizer.seen
-        orphans = [tensor for tensor in all_tensors() if id(tensor) not in seen]
+        seen, in_long_holders = census.sizer.seen, _unsampled_items(census)
+        orphans = [tensor for tensor in all_tensors() if id(tensor) not in seen and id(tensor) not in in_long_holders]
         groups = _sorted(orphans, census, self._at_first)
         if self._groups is None:
             self._at_first = frozenset(map(id, orphans[-_MOST_SORTED:]))
@@ -88,6 +93,15 @@ class Orphans:
                 group.per_tensor.add(group.size, 1 / gain)
                 group.per_tensor.add(before.size, -1 / gain)
         self._groups, self.scanned_at, self._validations = groups, step, validations
+
+
+def _unsampled_items(census: Census) -> set[int]:
+    """The census looks at only the newest items of a long container. The others are not orphans."""
+    found: set[int] = set()
+    for place in census.places.values():
+        if place.per_item and place.per_item.tensors and (shape := census.sizer.shapes.of(place.obj)).container:
+            found.update(objects.item_identities(place.obj, shape))
+    return found
 
 
 def _sorted(orphans: list[Tensor], census: Census, old: frozenset[int]) -> dict[str, OrphanGroup]:

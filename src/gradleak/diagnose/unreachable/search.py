@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,11 +12,14 @@ from gradleak.detect.progress import Progress
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import Trends
 from gradleak.diagnose.suspect import Diagnosis, Suspect
-from gradleak.diagnose.unreachable.native_loops import Evidence, prove
+from gradleak.diagnose.unreachable.evidence import Evidence
+from gradleak.diagnose.unreachable.native_loops import prove
 from gradleak.diagnose.unreachable.orphans import OrphanGroup, Orphans
 from gradleak.heap.census import Census
 from gradleak.heap.library_globals import LibraryGlobals
 from gradleak.heap.user_code import UserCode
+from gradleak.locate.locator import BIRTHS, Locator
+from gradleak.locate.trace import Trace
 
 # A search that is slower than this, in a process with millions of objects, is also spaced out by the clock.
 _SLOW_SECONDS = 0.4
@@ -25,10 +29,11 @@ _SHARE_OF_RUN = 0.003
 class _Attempt(NamedTuple):
     diagnosis: Diagnosis | None = None
     was_unexplained: bool = False
+    trace: Trace | None = None
 
 
 class Search:
-    def __init__(self, user_code: UserCode, patience: int, trends: Trends, clock: Clock) -> None:
+    def __init__(self, user_code: UserCode, patience: int, trends: Trends, clock: Clock, locator: Locator) -> None:
         self.library = LibraryGlobals(user_code)
         self.orphans = Orphans(patience, clock)
         self.is_busy = False
@@ -37,6 +42,7 @@ class Search:
         self.growth_began = 0
         """Of the growth that the last search was for."""
         self._patience, self._trends, self._clock = patience, trends, clock
+        self._locator = locator
         self._searched_at: list[int] = []
         self._not_before = self._second_scan_due = 0.0
         self._proofs: dict[tuple[str, int], _Attempt] = {}
@@ -69,6 +75,9 @@ class Search:
                 # Every fifth of a trend's span has its share of the gain.
                 longest = max((growth.span for growth in rising.values()), default=0)
                 self._second_scan_due = progress.step + max(1, min(longest / 5, self._patience))
+            if (self.orphans.scans == 1 and unexplained) or (self.orphans.growing() and self._lacks_births()):
+                count = rising.get("tensors")
+                self._locator.ask_for_births(steps=2 / count.rate if count else 0)
             self._owes_scan = progress.step < self._second_scan_due
         cost = self._clock.cpu() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
@@ -90,6 +99,14 @@ class Search:
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0
         self._not_before = progress.step + max(self._patience, 2 * (progress.step - began), by_clock)
 
+    def births(self) -> Trace | None:
+        return self._locator.trace_of(BIRTHS)
+
+    def _lacks_births(self) -> bool:
+        """Whether no orphan is known to have been made in a traced step."""
+        trace = self.births()
+        return trace is None or not trace.survivors()
+
     def suspects(self, evidence: Evidence) -> list[Suspect]:
         """One for each mechanism that is proven."""
         groups = self.orphans.growing()
@@ -100,18 +117,20 @@ class Search:
         for group in sorted(groups, key=lambda one: one.sort in ("plain", "leaf") or one.sort == "graph"):
             assert group.streak is not None
             if suspects:
-                evidence = Evidence(evidence.files, evidence.timeline, evidence.functions_seen, is_unexplained=False)
+                evidence = replace(evidence, is_unexplained=False)
             identity = _identity(group)
             attempt = known.get(identity)
             if attempt and attempt.diagnosis and group.streak.is_young and not attempt.diagnosis.finding.bytes_per_step:
                 attempt = None  # It had left too few graphs to weigh.
+            if attempt and attempt.diagnosis and attempt.trace is not evidence.trace:
+                attempt = None  # Its line can now be told.
             # Circumstantial proofs may have been passed over for a suspect that has since come to nothing.
             if attempt is None or (evidence.is_unexplained and not (attempt.diagnosis or attempt.was_unexplained)):
                 if self._clock.cpu() - start > _SLOW_SECONDS:
                     # A proof may search the whole heap several times, so a second waits for the next review.
                     self.is_busy = True
                     continue
-                attempt = _Attempt(prove(group, evidence), evidence.is_unexplained)
+                attempt = _Attempt(prove(group, evidence), evidence.is_unexplained, evidence.trace)
             self._proofs[identity], diagnosis = attempt, attempt.diagnosis
             if diagnosis and diagnosis.finding.culprit not in suspects:
                 size, on_host = diagnosis.finding.bytes_per_step, diagnosis.finding.device == "cpu"

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
+from types import CodeType
 from typing import Callable
 
 from torch.utils.data import Dataset
 
 from gradleak.detect.streak import Interval, Streak
-from gradleak.diagnose import source, stores
 from gradleak.diagnose.suspect import Diagnosis, Suspect
 from gradleak.heap import objects
 from gradleak.heap.census import Census, Place
+from gradleak.locate import by_name
+from gradleak.locate.lines import Origin, located
 from gradleak.measure.workers import Workers
 from gradleak.report import units
 from gradleak.report.finding import Finding
@@ -69,8 +71,13 @@ def _describe(census: Census, streak: Streak) -> Diagnosis | None:
     cost = f"The workers' private memory grows by {units.size(streak.rate)} a step. The main process does not show it."
     if largest is not None and largest.size.python_bytes >= streak.gained / 8:
         assert largest.name is not None
-        files = source.files_of(type(_data_set_of(largest)))
-        site = stores.creating_site(source.sites(files, largest.name), largest.name)
+        origin = by_name.chosen(
+            [
+                one
+                for one in by_name.mentions(_code_of(_data_set_of(largest)), largest.name)
+                if largest.name in one.assigned
+            ]
+        )
         culprit, summary = largest.path, f"Loader workers copy {largest.path} as they read it"
         why = (
             f"It holds {largest.items:,} Python objects ({units.size(largest.size.python_bytes)}). Reading one "
@@ -78,37 +85,42 @@ def _describe(census: Census, streak: Streak) -> Diagnosis | None:
         )
         fix = "keep the records in one NumPy array, tensor or Arrow table, and not in a list of Python objects."
     else:
-        site, name = _filled_by_reading(census)
+        origin, name = _filled_by_reading(census)
         if streak.gained < (_LEAST_WITH_A_GUESS if name else _LEAST_UNNAMED):
             return None
         culprit, summary = name or "loader workers", f"{name or 'Memory'} grows inside the loader workers"
         why = "The census cannot look into a worker: run with num_workers=0 to have the holder measured."
         fix = "bound or remove what the data set or collate_fn keeps from one item to the next."
     return Diagnosis(
-        Finding(
-            kind="host_growth",
-            culprit=culprit,
-            summary=summary,
-            location=site.location if site else None,
-            source=site.text if site else None,
-            bytes_per_step=streak.rate,
-            notes=(cost, why),
-            fix=fix,
+        located(
+            Finding(
+                kind="host_growth",
+                culprit=culprit,
+                summary=summary,
+                bytes_per_step=streak.rate,
+                notes=(cost, why),
+                fix=fix,
+            ),
+            origin,
         )
     )
+
+
+def _code_of(data_set: object) -> list[CodeType]:
+    return [one.__code__ for kind in objects.lineage(type(data_set)) for one in objects.methods_of(kind).values()]
 
 
 def _data_set_of(place: Place) -> object | None:
     return next((one.obj for one in place.ancestry() if one is not place and issubclass(type(one.obj), Dataset)), None)
 
 
-def _filled_by_reading(census: Census) -> tuple[source.Site | None, str | None]:
+def _filled_by_reading(census: Census) -> tuple[Origin | None, str | None]:
     """A container of a data set that its reading methods add to. It is empty here, as only the workers call them."""
     for place in census.places.values():
         if issubclass(type(place.obj), Dataset):
             shapes = census.sizer.shapes
-            reading = [site for site in source.sites(source.files_of(type(place.obj)), "") if site.function in _READERS]
+            reading = [code for code in _code_of(place.obj) if code.co_name in _READERS]
             for name, value in objects.attributes(place.obj, shapes.of(place.obj)).items():
-                if shapes.of(value).container and (site := stores.adding_site(reading, name)):
-                    return site, f"{place.path}.{name}"
+                if shapes.of(value).container and (origin := by_name.storing_line(reading, name)):
+                    return origin, f"{place.path}.{name}"
     return None, None

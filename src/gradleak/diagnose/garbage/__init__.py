@@ -1,0 +1,1 @@
+"""Plain Python reference cycles that pin tensors until the collector runs."""
