@@ -14,6 +14,12 @@ from torch import nn
 from gradleak.locate import tracer
 
 
+def is_traced():
+    """For a line. An early step is traced too, to measure its memory."""
+    hook = sys.gettrace()
+    return isinstance(getattr(getattr(hook, "__wrapped__", hook), "__self__", None), tracer.Tracer)
+
+
 @dataclasses.dataclass
 class Record:
     value: torch.Tensor
@@ -196,7 +202,7 @@ def test_a_debugger_that_starts_in_a_traced_step_keeps_the_hook():
 
     class Breaks(LossList):
         def on_train_batch_start(self, *_):
-            if sys.gettrace() is not None:
+            if is_traced():
                 sys.settrace(debugger)
 
     watch(Breaks(), 30)
@@ -211,7 +217,7 @@ def test_only_a_few_steps_are_traced(job):
 
     class Counts(job):
         def on_train_batch_start(self, *_):
-            traced.append(sys.gettrace() is not None)
+            traced.append(is_traced())
 
     watch(Counts(), 100)
     assert 2 <= sum(traced) <= 6
@@ -220,7 +226,7 @@ def test_only_a_few_steps_are_traced(job):
 def test_a_healthy_run_is_never_traced():
     class Checks(Job):
         def after(self, loss, hidden):
-            assert sys.gettrace() is None
+            assert not is_traced()
 
     assert watch(Checks(), 100).steps == 100
 
@@ -231,7 +237,7 @@ def test_a_step_of_very_many_lines_is_traced_only_in_part(monkeypatch):
 
     class Busy(Hoarder):
         def on_train_batch_start(self, *_):
-            traced.append(sum(sys.gettrace() is not None for _ in range(10_000)))
+            traced.append(sum(is_traced() for _ in range(10_000)))
 
     finding = only(watch(Busy(), 30))
     assert 0 < max(traced) <= 5_000
@@ -241,7 +247,7 @@ def test_a_step_of_very_many_lines_is_traced_only_in_part(monkeypatch):
 def test_an_error_in_a_traced_step_leaves_no_hook():
     class Fails(LossList):
         def on_train_batch_start(self, *_):
-            if sys.gettrace() is not None:
+            if is_traced():
                 raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):

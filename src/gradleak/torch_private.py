@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import types
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.multiprocessing.reductions import StorageWeakRef
 
 Node = Any
 
@@ -254,6 +256,58 @@ def module_member(attributes: dict[str, Any], name: str) -> Any:
 def module_member_count(attributes: dict[str, Any]) -> int:
     registries: list[Any] = list(map(attributes.get, _REGISTRIES))
     return sum(dict.__len__(one) for one in registries if issubclass(type(one), dict))
+
+
+def module_registries(module: object) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The children, parameters and buffers of an `nn.Module`, whatever it overrides. A value may be None."""
+    attributes = object.__getattribute__(module, "__dict__")
+    return attributes.get("_modules", {}), attributes.get("_parameters", {}), attributes.get("_buffers", {})
+
+
+MODULE_CALL = "_call_impl"
+"""The function that runs a module's hooks and its `forward`. It has `self`, `args` and `kwargs`."""
+OPTIMIZER_STEPPED = "_optimizer_step_code"
+"""A method that every optimizer calls after its step, for profilers to see."""
+
+
+def hide_from_compiler(code: types.CodeType) -> None:
+    """Dynamo will not compile this function. Unlike `torch.compiler.disable`, it costs no import and no time a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+
+
+def compiler_switch() -> Callable[[Any], Any]:
+    """A C function that sets Dynamo's callback for this thread, and returns the one before. None turns Dynamo off."""
+    return getattr(torch._C._dynamo.eval_frame, "set_eval_frame", id)
+
+
+def is_jit_tracing() -> bool:
+    """Whether `torch.jit.trace` would record a look at a tensor's shape."""
+    return torch._C._get_tracing_state() is not None
+
+
+def checkpoint_inputs(unpack_hook: Any) -> list[Any]:
+    """What a non-reentrant checkpoint keeps to recompute from. Only the hook of its saved tensors leads there."""
+    code = getattr(unpack_hook, "__code__", None)
+    if code is None or unpack_hook.__module__ != "torch.utils.checkpoint":
+        return []
+    cells = dict(zip(code.co_freevars, unpack_hook.__closure__ or ()))
+    if "frame" not in cells:
+        return checkpoint_inputs(cells["unpack_hook"].cell_contents) if "unpack_hook" in cells else []
+    frame = cells["frame"].cell_contents
+    if (saver := getattr(frame, "input_saver", None)) is not None:
+        return [data for data, _ in saved_by(saver.grad_fn)] if saver.grad_fn else []
+    saved_type = torch._C._autograd.SavedTensor
+    return [one.data for one in getattr(frame, "saved_args", ()) if type(one) is saved_type]  # type: ignore[attr-defined]
+
+
+def storage_witness(tensor: Tensor) -> Callable[[], bool]:
+    """Gives whether the storage of a plain tensor has been freed. It keeps none of its data alive."""
+    return StorageWeakRef(_TensorBase.untyped_storage(tensor)).expired
 
 
 def is_buffer(module: object, name: str | None) -> bool:

@@ -9,16 +9,18 @@ from dataclasses import replace
 from functools import partial
 
 from gradleak import torch_private
+from gradleak.breakdown.meter import StepMeter
 from gradleak.clock import Clock
 from gradleak.detect.budget import Budget, Pressure
 from gradleak.detect.progress import Progress
 from gradleak.detect.schedule import Schedule
 from gradleak.detect.timeline import Timeline
 from gradleak.detect.trends import Trends
-from gradleak.diagnose import out_of_memory
 from gradleak.diagnose.cycles.watch import CycleWatch
 from gradleak.diagnose.forecast import with_forecast
 from gradleak.diagnose.garbage.watch import GarbageWatch
+from gradleak.diagnose.out_of_memory.post_mortem import PostMortem
+from gradleak.diagnose.out_of_memory.run import Run
 from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.reviewer import Reviewer
 from gradleak.engine.sampler import Sampler
@@ -90,6 +92,9 @@ class Engine:
         self._answered_growth: dict[str, float] = {}
         self._validation: _Validation | None = None
         self._epoch_end: int | None = None
+        self._meter = StepMeter(loop.roots, loop.phase, faults)
+        self._post_mortem = PostMortem(self._meter, loop.roots, sensors, faults)
+        self._meter.start()
 
     def repeats(self, position: int) -> bool:
         """Finish a batch that is not logged, if it needs no whole sample. Or else call `step`."""
@@ -107,6 +112,7 @@ class Engine:
 
     def step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         """Finish a batch with a whole sample, and return that."""
+        self._meter.stop()
         if not self._locator.is_tracing:
             sample = self._step(batch, position, is_logged)
         else:
@@ -115,9 +121,9 @@ class Engine:
                     self._schedule.hurry(self.progress.step + 1)
                 sample = self._step(batch, position, is_logged)
         self._faults.run(_TRACING, self._locator.start)
-        is_watchful = self._cycles.findings or self.is_exhaustive or self._locator.is_tracing
-        longest = 0 if is_watchful else self._schedule.next_look(self.progress.step) - self.progress.step - 1
-        self.sampler.start_fast_path(sample, longest, self._verdict.is_empty, self._calm_levels)
+        if not (self._locator.is_tracing or self._meter.start() or self._cycles.findings or self.is_exhaustive):
+            longest = self._schedule.next_look(self.progress.step) - self.progress.step - 1
+            self.sampler.start_fast_path(sample, longest, self._verdict.is_empty, self._calm_levels)
         return sample
 
     def _step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
@@ -130,6 +136,7 @@ class Engine:
         step = self.progress.step = self.progress.step + 1
         self._batches_since_review += 1
         sample = self._take_sample(step, batch, position, is_logged)
+        self._meter.measure(step, batch, self.sampler.memory.device, sample)
         if self._garbage.see(step, int(sample["tensors"])) and not self._cycles.is_involved():
             self._faults.run("the diagnosis", self._attend_garbage)
         self._judge_sample(step, sample)
@@ -140,6 +147,7 @@ class Engine:
         self._epoch_end = self.progress.step
 
     def validation_started(self) -> None:
+        self._meter.pause()
         self._end_fast_path()
         count = self.progress.validations + 1
         # A census on each side shows what validation alone adds. The first few get one, then every doubling.
@@ -170,6 +178,7 @@ class Engine:
             self._review()
             self._faults.run(_TRACING, self._locator.start)
         self.sampler.resume()
+        self._meter.start()
 
     def finish(self) -> None:
         """A last review withdraws what has been released since the one before."""
@@ -183,18 +192,21 @@ class Engine:
         if self._cycles.findings:
             self._update_cycles()
         report.findings, report.released = self.findings.findings(), self.findings.released()
+        report.memory = self._meter.memory
 
     def explain_out_of_memory(self, error: BaseException) -> tuple[str, ...]:
         self._locator.stop()
+        self._post_mortem.make_room()
         self._review(is_post_mortem=True)
-        on_gpu = out_of_memory.was_on_gpu(error) and self.sampler.memory.device != "cpu"
-        leaks = [one for one in self.findings.findings() if (one.device != "cpu") == on_gpu and not one.repaired]
-        verdict = out_of_memory.growth_verdict(self._trends, self.progress.step, on_gpu, bool(leaks))
+        phase = "validation" if self._validation else self.progress.phase
+        findings, device = self.findings.findings(), self.sampler.memory.device
         with _looking():
-            return (verdict, *out_of_memory.largest_holders(self._reviewer.census(), on_gpu))
+            run = Run(self.progress.step, phase, device, findings, self._trends)
+            return self._post_mortem.explain(error, run, self._reviewer.census)
 
     def close(self) -> None:
         self._locator.stop()
+        self._post_mortem.make_room()
         self.sampler.memory.close()
 
     def _calm_levels(self) -> dict[str, float] | None:

@@ -4,6 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+PARTS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "activations": "activations",
+    "other_tensors": "other tensors",
+    "cached": "cached by torch",
+    "outside_torch": "outside torch",
+}
+"""Each part's title, in the order in which they are shown."""
+
+
+def module_title(path: str) -> str:
+    return path or "(top level)"
+
 
 @dataclass(frozen=True)
 class StepMemory:

@@ -1,0 +1,57 @@
+"""Adds up tensors by their storages, so that views and tied weights count once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from gradleak import torch_private
+from gradleak.heap import objects
+from gradleak.heap.objects import Shapes
+from gradleak.heap.sizes import storages_of
+
+
+def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor itself, or those that a wrapper keeps its data in, such as this rank's shard of a DTensor."""
+    if not torch_private.is_wrapper(type(tensor)):
+        yield tensor
+        return
+    for _, name, inner in objects.edges(tensor, Shapes().of(tensor)):
+        if issubclass(type(inner), Tensor) and name != "grad" and inner is not tensor:
+            yield from plain_tensors(inner)
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    return torch_private.grad_of(tensor) if torch_private.is_leaf(tensor) else None
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A nested tensor has no shape, and is given as flat."""
+    if torch_private.read(tensor, "is_nested"):
+        return (int(torch_private.read(tensor, "numel")()),)
+    return tuple(map(int, torch_private.read(tensor, "shape")))
+
+
+def own_bytes(tensor: Tensor) -> int:
+    """Those of its elements, which for a view can be far fewer than its storage has."""
+    return int(torch_private.read(tensor, "numel")() * torch_private.read(tensor, "element_size")())
+
+
+class Tally:
+    """Counts a storage the first time that it is added. The tensors must outlive it, as identities are reused."""
+
+    def __init__(self, device: str | None = None) -> None:
+        self.seen: set[int] = set()
+        self._device = device
+
+    def add(self, tensors: Iterable[Tensor | None]) -> int:
+        """The bytes on the device that no earlier tensor has brought."""
+        total = 0
+        for tensor in tensors:
+            for plain in () if tensor is None else plain_tensors(tensor):
+                for identity, size, device in storages_of(plain):
+                    if identity not in self.seen and self._device in (None, device):
+                        self.seen.add(identity)
+                        total += size
+        return total

@@ -1,0 +1,71 @@
+"""What an error's type and text tell: whether memory ran out, whose, and the allocator's figures at that moment."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_RAN_OUT = re.compile(
+    r"out[ _]of[ _](device_|host_)?memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC(ATION)?_FAILED"
+    r"|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
+    re.I,
+)
+_HOST = re.compile(r"DefaultCPUAllocator|bad_alloc|HOST_ALLOCATION|OUT_OF_HOST_MEMORY|cudaHostAlloc|cudaMallocHost")
+_DEVICE = re.compile(
+    r"(?<![a-z])(cuda|(cu|hip|roc)(blas|dnn|fft|solver|sparse|rand)|miopen|nccl|hipError|(hip|mps|xpu|gpu)\b)"
+    r"|on device|device_memory",
+    re.I,
+)
+_SIZE = r"(\d+(?:\.\d+)?) (bytes|[KMGTPE]i?B)"
+_POWERS = {"b": 0, "K": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
+
+
+class Figures(NamedTuple):
+    """In bytes, and None where the message has none."""
+
+    asked: int | None
+    total: int | None
+    free: int | None
+    allocated: int | None
+    cached: int | None
+    own: int | None
+    """All that this process has on the card."""
+    allowed: int | None
+    """By a memory fraction."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, (RuntimeError, OSError)) and bool(_RAN_OUT.search(str(error)))
+
+
+def was_on_gpu(error: BaseException) -> bool:
+    if _HOST.search(text := str(error)):
+        return False
+    # CuPy's error is a MemoryError too.
+    if type(error).__name__ == "OutOfMemoryError":
+        return True
+    return not isinstance(error, (MemoryError, OSError)) and bool(_DEVICE.search(text))
+
+
+def card_index(error: BaseException) -> int | None:
+    found = re.search(r"\bGPU (\d+)", str(error))
+    return int(found[1]) if found else None
+
+
+def figures_in(error: BaseException) -> Figures:
+    def size(pattern: str) -> int | None:
+        found = re.search(pattern.format(_SIZE), text)
+        return round(float(found[1]) * 1024 ** _POWERS[found[2][0]]) if found else None
+
+    text = str(error)
+    return Figures(
+        asked=size(r"(?:to allocate|Requested +:) {}"),
+        total=size(r"total capac\w+ of {}"),
+        free=size(r"of which {} is free"),
+        allocated=size(r"{} is allocated by PyTorch"),
+        cached=size(r"{} is reserved by PyTorch but unallocated"),
+        own=size(r"this process has {}"),
+        allowed=size(r"{} allowed"),
+    )

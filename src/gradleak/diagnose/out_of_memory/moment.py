@@ -1,0 +1,168 @@
+"""The step that failed, weighed as the error left it. Numbers and names only."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.nn import Linear, ModuleList, Sequential
+from torch.optim import Optimizer
+
+from gradleak import torch_private
+from gradleak.breakdown.batches import Batch
+from gradleak.breakdown.inventory import Inventory, optimized_by, state_of
+from gradleak.breakdown.meter import StepMeter
+from gradleak.breakdown.profile import Profile, activations_among, profile_of
+from gradleak.breakdown.recording import Recording
+from gradleak.breakdown.saved import look_into
+from gradleak.breakdown.storages import Tally
+from gradleak.diagnose.out_of_memory.pool import Pool
+from gradleak.diagnose.out_of_memory.scene import Scene
+from gradleak.heap import objects
+from gradleak.heap.census import Census, Roots
+from gradleak.locate.lines import Line
+
+# Tensors of a parameter's size that an optimizer keeps for it, for when it has made none yet.
+_STATES = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam", "Adadelta", "Rprop"), 2),
+    **dict.fromkeys(("RMSprop", "Adagrad", "ASGD", "Lion", "Muon"), 1),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    is_leaf: bool
+    is_list: bool
+    """Whether its children are a series, as those of a ModuleList are."""
+    is_sequential: bool
+    out_features: int = 0
+
+
+@dataclass
+class Moment:
+    stage: str = "step"
+    line: Line | None = None
+    running: list[str] = field(default_factory=list)
+    """The paths of the modules that were running, outermost first."""
+    layers: dict[str, Layer] = field(default_factory=dict)
+    """Every module, in the order of `named_modules()`."""
+    is_evaluating: bool = False
+    parts: dict[str, int] = field(default_factory=dict)
+    in_flight: int = 0
+    """Of the other tensors, those that the step was working on."""
+    so_far: Profile = field(default_factory=Profile)
+    """What was saved at the error. Only on a traced step do the activations know their modules."""
+    whole: Profile | None = None
+    """What was saved when backward began, if the step was traced and got that far."""
+    batch: Batch = field(default_factory=dict)
+    batch_name: str = "batch"
+    fitted: list[Batch] = field(default_factory=list)
+    """Earlier batches that compare with `batch`."""
+    measured_batch: Batch = field(default_factory=dict)
+    """Likewise, that of the step whose activations are known."""
+    trainable: int = 0
+    optimizer: str | None = None
+    full_state: int = 0
+    """What the optimizers' state takes once it is complete."""
+
+
+def weigh(scene: Scene, pool: Pool, roots: Roots, meter: StepMeter, census: Census | None) -> Moment:
+    recording = meter.recording or Recording()
+    stepped = [*meter.optimizers(), *filter(None, [scene.optimizer])]
+    inventory = Inventory(roots, [*meter.models(), *recording.outermost(), *scene.modules[:1]], stepped)
+    moment = Moment(scene.stage, scene.line)
+    moment.running = [inventory.paths[id(one)] for one in scene.modules if id(one) in inventory.paths]
+    moment.layers = {path: _layer(module) for path, module in inventory.modules.items()}
+    # A frozen teacher is always in evaluation mode, so all of the step's models must be.
+    models = [*scene.modules[:1], *meter.models()]
+    moment.is_evaluating = bool(models) and not any(vars(one).get("training") for one in models)
+    _weigh_parts(moment, scene, pool, inventory, recording, census)
+    _compare_batch(moment, scene, meter)
+    _foresee_state(moment, inventory, pool.device)
+    return moment
+
+
+def _layer(module: object) -> Layer:
+    kind = type(module)
+    return Layer(
+        objects.name_of(kind),
+        is_leaf=not torch_private.module_registries(module)[0],
+        is_list=issubclass(kind, (ModuleList, Sequential)),
+        is_sequential=issubclass(kind, Sequential),
+        out_features=vars(module).get("out_features", 0) if issubclass(kind, Linear) else 0,
+    )
+
+
+def _weigh_parts(
+    moment: Moment, scene: Scene, pool: Pool, inventory: Inventory, recording: Recording, census: Census | None
+) -> None:
+    tally = Tally(pool.device)
+    parts = moment.parts = inventory.weigh(tally)
+    heads = (*scene.tensors, *(census.sizer.graph_tensors if census else ()))
+    graph = look_into(one for one in heads if torch_private.has_graph(one))
+    saved = activations_among(graph.saved, pool.device, tally.seen)
+    moment.so_far = profile_of(saved, recording, inventory)
+    if recording.backwards:
+        at_peak = activations_among(recording.saved_at_peak(), pool.device, tally.seen)
+        moment.whole = profile_of(at_peak, recording, inventory)
+    if torch_private.shows_saved_tensors():
+        parts["activations"] = moment.so_far.bytes
+    tally.seen.update(one.identity for one in saved)
+    moment.in_flight = tally.add(scene.tensors)
+    parts["other_tensors"] += moment.in_flight + tally.add(inventory.others)
+    if pool.allocated is not None:
+        parts["other_tensors"] += max(0, pool.allocated - sum(parts.values()))
+        parts["cached"] = pool.cached
+    elif census is not None and not pool.is_gpu:
+        found = int(sum(place.size.cpu_bytes for place in census.places.values()))
+        parts["other_tensors"] += max(0, found - sum(parts.values()))
+    if pool.outside is not None:
+        parts["outside_torch"] = pool.outside
+
+
+def _compare_batch(moment: Moment, scene: Scene, meter: StepMeter) -> None:
+    """The loop's variable is best, as it is there in backward too. But validation has variables of its own."""
+    batches, model = meter.batches, next(iter(moment.running), None)
+    if scene.stage == "loading":
+        return
+    current = batches.current(scene.frames)
+    earlier_inputs = meter.model_inputs.get(model) if model is not None else None
+    measured = meter.profile.batch if meter.profile else {}
+    have_inputs_changed = bool(earlier_inputs and scene.model_inputs and scene.model_inputs != earlier_inputs)
+    if current and not (have_inputs_changed and current == measured):
+        moment.batch, moment.batch_name = current, batches.name
+        moment.fitted, moment.measured_batch = batches.seen, measured
+    elif earlier_inputs and scene.model_inputs:
+        moment.batch, moment.batch_name = scene.model_inputs, "input"
+        moment.fitted, moment.measured_batch = [earlier_inputs], earlier_inputs
+    elif scene.named_batch:
+        moment.batch, moment.fitted, moment.measured_batch = scene.named_batch, batches.seen, measured
+    else:
+        traced = next(iter(moment.so_far.model_inputs.values()), {})
+        moment.batch, moment.batch_name = traced or scene.model_inputs, "input"
+
+
+def _foresee_state(moment: Moment, inventory: Inventory, device: str) -> None:
+    moment.trainable = _trainable(inventory.parameters, device)
+    sizes: Counter[str] = Counter()
+    for optimizer in inventory.optimizers:
+        weights = _trainable(optimized_by(optimizer), device)
+        made = Tally(device).add(state_of(optimizer))
+        sizes[objects.name_of(type(optimizer))] += max(made, weights * _states_per_weight(optimizer))
+    moment.full_state = sum(sizes.values())
+    moment.optimizer = next((name for name, _ in sizes.most_common(1)), None)
+
+
+def _trainable(parameters: list[Tensor], device: str) -> int:
+    return Tally(device).add(one for one in parameters if torch_private.requires_grad(one))
+
+
+def _states_per_weight(optimizer: Optimizer) -> int:
+    # A subclass from another library may keep its state in fewer bits, so only the class's own name counts.
+    name, groups = objects.name_of(type(optimizer)), vars(optimizer).get("param_groups", [{}])
+    if name not in (*_STATES, "SGD"):
+        return 0
+    extras = ("amsgrad", "centered", *(("momentum",) if name in ("SGD", "RMSprop") else ()))
+    return _STATES.get(name, 0) + sum(bool(groups[0].get(option)) for option in extras)

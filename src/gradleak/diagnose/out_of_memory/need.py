@@ -1,0 +1,184 @@
+"""Estimates what the failed step would have needed, had it run to its end."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+
+from gradleak.breakdown.batches import Batch, elements
+from gradleak.breakdown.profile import Activation, Profile
+from gradleak.diagnose.out_of_memory.moment import Moment
+from gradleak.diagnose.out_of_memory.pool import Pool
+
+# Beside what is saved, an operation's backward has the gradients of its output and its input, and forward had one more.
+_WORKING_COPIES = 3
+
+
+@dataclass(frozen=True)
+class Need:
+    """In bytes, and beside the weights and whatever else is always there."""
+
+    profile: Profile
+    working: int
+    """Tensors that live for one operation."""
+    fixed: int
+    """Gradients and optimizer state, which no smaller batch changes."""
+    room: int | None
+    """What the step can have."""
+    is_lower_bound: bool = False
+    """Whether so little of the step had run that its largest tensors may be unknown."""
+
+    @property
+    def weight_copies(self) -> int:
+        return sum(one.bytes for one in self.profile.activations if one.is_weight)
+
+    @property
+    def scaling(self) -> int:
+        """The part that is in proportion to the batch size."""
+        return self.profile.bytes - self.weight_copies + self.working
+
+    @property
+    def total(self) -> int:
+        return self.fixed + self.profile.bytes + self.working
+
+    @property
+    def fits(self) -> bool:
+        return self.room is not None and self.total <= self.room
+
+
+def estimate(moment: Moment, pool: Pool, measured: Profile | None, is_evaluating: bool) -> Need:
+    parts, asked, is_lower_bound = moment.parts, pool.asked or 0, False
+    if is_evaluating:
+        profile, is_lower_bound = moment.so_far, True
+    elif moment.whole is not None:
+        profile = moment.whole
+    elif measured is not None:
+        profile = resized(measured, moment, moment.batch)
+        if profile.bytes < moment.so_far.bytes:
+            profile = _scaled(profile, moment.so_far.bytes / max(profile.bytes, 1))
+    elif moment.stage == "forward" and moment.trainable:
+        profile = _completed(moment, asked)
+        is_lower_bound = _ran_little(moment)
+    else:
+        profile, is_lower_bound = moment.so_far, moment.stage != "optimizer"
+    largest = largest_in(profile)
+    state = moment.full_state
+    if moment.stage == "optimizer":
+        # An optimizer works on one tensor at a time on the host, and on all at once on a GPU.
+        working, state = 0, state + max(asked, moment.trainable * (pool.is_gpu and state > moment.trainable))
+    else:
+        # In backward, a request of a weight's size is for its gradient, which is counted already.
+        is_gradient = moment.stage == "backward" and largest < asked <= moment.trainable
+        working = max(_WORKING_COPIES * max(largest, 0 if is_gradient else asked), moment.in_flight)
+    lasting = parts.get("gradients", 0) + parts.get("optimizer", 0)
+    held = lasting + parts.get("activations", 0) + moment.in_flight
+    room = None if pool.usable is None else pool.usable + held
+    return Need(profile, working, lasting if is_evaluating else moment.trainable + state, room, is_lower_bound)
+
+
+def largest_in(profile: Profile) -> int:
+    return max((one.bytes for one in profile.activations if not one.is_weight), default=0)
+
+
+def scaling_of(profile: Profile) -> int:
+    """As `Need.scaling`, for a step that has not run."""
+    return sum(one.bytes for one in profile.activations if not one.is_weight) + _WORKING_COPIES * largest_in(profile)
+
+
+def longer_axis(usual: Batch, batch: Batch) -> tuple[int, int, int] | None:
+    """The axis with its usual and its new length, if the largest tensor differs in just one besides its first."""
+    label = max(batch, key=lambda one: math.prod(batch[one]), default=None)
+    if label is None or len(usual.get(label, ())) != len(batch[label]):
+        return None
+    changed = [
+        (axis, *pair) for axis, pair in enumerate(zip(usual[label], batch[label])) if axis and len(set(pair)) > 1
+    ]
+    return changed[0] if len(changed) == 1 and changed[0][1] else None
+
+
+def resized(measured: Profile, moment: Moment, batch: Batch) -> Profile:
+    """The measured step's activations for another batch. Attention weights grow with the square of the length."""
+    usual, seen = moment.measured_batch, moment.so_far
+    if not elements(usual) or usual.keys() != batch.keys():
+        return measured
+    ratio, (_, before, now) = elements(batch) / elements(usual), longer_axis(usual, batch) or (0, 0, 0)
+    # A width may happen to equal the usual length. What this step has saved so far tells the two apart.
+    failed = (longer_axis(usual, moment.batch) or (0, 0, 0))[2]
+    linear = {one.shape[:-2] for one in seen.activations if one.shape[-2:] in ((failed, before), (before, failed))}
+    linear -= {one.shape[:-2] for one in seen.activations if one.shape[-2:] == (failed, failed)}
+
+    def factor(one: Activation) -> float:
+        is_square = bool(before) and one.shape[-2:] == (before, before) and one.shape[:-2] not in linear
+        return 1 if one.is_weight else ratio * now / before if is_square else ratio
+
+    activations = [one._replace(bytes=int(one.bytes * factor(one))) for one in measured.activations]
+    return replace(_scaled(measured, ratio), activations=activations)
+
+
+def _scaled(profile: Profile, ratio: float) -> Profile:
+    return replace(
+        profile,
+        activations=[
+            one if one.is_weight else one._replace(bytes=int(one.bytes * ratio)) for one in profile.activations
+        ],
+        input_bytes={path: int(size * ratio) for path, size in profile.input_bytes.items()},
+    )
+
+
+def _completed(moment: Moment, asked: int) -> Profile:
+    """Each module that has yet to run is taken to save as much as the last of its like that did."""
+    so_far, layers = moment.so_far, moment.layers
+    saves: defaultdict[str, list[Activation]] = defaultdict(list)
+    for one in so_far.activations:
+        saves[one.module].append(one)
+    inputs, failing = dict(so_far.input_bytes), moment.running[-1] if moment.running else ""
+    for path in moment.running:
+        inputs.setdefault(path, 0)
+    latest = next((one for one in reversed(so_far.activations) if not one.is_weight), None)
+    pending = Activation(asked, failing, "", (), latest.dtype if latest else torch.float32)
+    typical = statistics.median_high([one.bytes for one in so_far.activations if one.bytes > 1024] or [asked])
+    like: dict[object, str] = {}
+    # A module that is still running is a model for others only if none of its like has finished.
+    for path in [*moment.running, *(path for path in so_far.input_bytes if path not in moment.running)]:
+        like.update(dict.fromkeys(_likenesses(path, moment), path))
+    saves[failing].append(pending)
+    rows = next((math.prod(one.shape[:-1]) for one in reversed(so_far.activations) if _is_linear(one, moment)), 0)
+    # Modules that were defined before the running ones, and have not run, are most likely not used.
+    for path in list(layers)[list(layers).index(failing) if failing in layers else 0 :] + moment.running:
+        model = next((like[key] for key in _likenesses(path, moment) if key in like), None)
+        if path in inputs and path not in moment.running:
+            continue
+        if model is not None and model != path:
+            copies = [one._replace(module=path) for one in saves[model]]
+            saves[path] = max(saves[path], copies, key=lambda some: sum(one.bytes for one in some))
+            inputs.setdefault(path, inputs[model])
+        elif layers[path].is_leaf and path not in inputs:
+            saves[path], inputs[path] = [pending._replace(bytes=typical, module=path)], typical
+    head = next((path for path in reversed(layers) if layers[path].out_features), None)
+    # The loss keeps as much again as a last layer's output, which for a vocabulary is a model's largest tensor.
+    if head is not None and head not in so_far.input_bytes:
+        saves[""].append(Activation(4 * rows * layers[head].out_features, "", "LogSoftmax", (), torch.float32))
+    return Profile([one for some in saves.values() for one in some], inputs)
+
+
+def _ran_little(moment: Moment) -> bool:
+    """Whether most of the modules that have yet to run are like none that has finished."""
+    finished = [path for path in moment.so_far.input_bytes if path not in moment.running]
+    known = {key for path in finished for key in _likenesses(path, moment)}
+    left = [path for path in moment.layers if path not in finished and not moment.layers[path].is_list]
+    return 4 * sum(known.isdisjoint(_likenesses(path, moment)) for path in left) > len(moment.layers)
+
+
+def _likenesses(path: str, moment: Moment) -> list[object]:
+    """Best first: the same place in another block, and then the same class."""
+    layer = moment.layers[path]
+    return [(re.sub(r"\d+", "*", path), layer.kind), *([layer.kind] * layer.is_leaf)]
+
+
+def _is_linear(one: Activation, moment: Moment) -> bool:
+    return not one.is_weight and one.module in moment.layers and bool(moment.layers[one.module].out_features)

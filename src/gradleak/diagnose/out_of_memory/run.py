@@ -1,0 +1,20 @@
+"""What an explanation is told about the run that failed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradleak.detect.trends import Trends
+from gradleak.report.finding import Finding
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: int
+    """Batches finished."""
+    phase: str
+    """That of the failing batch, so "validation" inside a fit too."""
+    device: str
+    findings: Sequence[Finding]
+    trends: Trends
