@@ -35,3 +35,8 @@ class Roots:
     """Modules whose packages count as the user's even if they are installed."""
     kept_on_purpose: tuple[str, ...] = ()
     """Paths that grow by the framework's design."""
+
+    @property
+    def variables(self) -> dict[str, object]:
+        """Of the calling code. Where two functions share a name, the inner one's wins."""
+        return {name: value for one in reversed(self.running) for name, value in one.variables.items()}
