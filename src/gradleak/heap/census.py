@@ -16,7 +16,7 @@ from gradleak.heap import objects
 from gradleak.heap.objects import SCALARS, Category, Edge, Link, Shape
 from gradleak.heap.roots import Roots
 from gradleak.heap.sizes import Holding, Sizer
-from gradleak.heap.user_code import UserCode
+from gradleak.heap.user_code import UserCode, is_generated
 
 # Items of a longer container get no path of their own: the container is their holder.
 _NAMED_ITEMS = 32
@@ -91,7 +91,10 @@ class Census:
         modules = (variables.get("__file__") for variables in self.namespaces.values())
         return list(
             dict.fromkeys(
-                [*(code.co_filename for code in self.code.values()), *(one for one in modules if type(one) is str)]
+                [
+                    *(code.co_filename for code in self.code.values() if not is_generated(code.co_filename)),
+                    *(one for one in modules if type(one) is str),
+                ]
             )
         )
 

@@ -18,7 +18,9 @@ def young_garbage() -> tuple[dict[int, object], list[Tensor]]:
     The method is the collector's own. An object with more references than the young give it has one from outside,
     and so it lives, with all that it leads to.
     """
-    young: list[object] = [*gc.get_objects(1), *gc.get_objects(0)][-_MOST_OBJECTS:]
+    # The youngest come first: any list that was made before them would be among them, and end up holding itself.
+    young: list[object] = gc.get_objects(0)[-_MOST_OBJECTS:]
+    young += gc.get_objects(1)[-_MOST_OBJECTS // 2 :]
     if not of_types(young, tensor_type_ids()):
         return {}, []
     young.append([])  # It shows how many references the counting itself adds.

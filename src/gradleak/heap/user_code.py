@@ -29,11 +29,16 @@ def globals_of(module: object) -> dict[str, Any]:
     return vars(types.ModuleType)["__dict__"].__get__(module)  # type: ignore[no-any-return]
 
 
+def is_generated(path: str) -> bool:
+    """Code that a library writes, such as a dataclass's constructor, has no file."""
+    return path.startswith(("<frozen", "<attrs", "<eval_with_key>")) or (path == "<string>" and not _IS_INLINE)
+
+
 def is_library_file(path: str) -> bool:
     is_installed = "site-packages" in path or "dist-packages" in path
-    # Code that a library generates, such as a dataclass's constructor, has no file.
-    is_generated = path.startswith(("<frozen", "<attrs", "<eval_with_key>")) or (path == "<string>" and not _IS_INLINE)
-    return (is_installed or is_generated or path.startswith((_STANDARD_LIBRARY, _OWN))) and not path.startswith(_DEMO)
+    return (is_installed or is_generated(path) or path.startswith((_STANDARD_LIBRARY, _OWN))) and not path.startswith(
+        _DEMO
+    )
 
 
 def is_standard_file(path: str) -> bool:

@@ -44,7 +44,7 @@ class Releases:
             if place.name and (place.parent or place.scope is not None):
                 self._check_name(place, containers, leads_to_holder=index <= containers)
                 containers = 0
-            elif place.link is not Link.ITEM and (place.parent or containers or index == 0):
+            elif not place.is_item and (place.parent or containers or index == 0):
                 raise Doubt("the code has no name for it")
         self._check_reflection()
         if self._is_chain and (cuts := self._source.uses("detach_")):
@@ -139,6 +139,8 @@ class Releases:
             return leads_to_holder and (is_stored if self._is_chain else is_extended and containers == 1)
         if getattr(above, "func", None) is node and (containers or leads_to_holder):
             return True  # A method that shares its name, such as a tensor's `sum`.
+        if not containers and isinstance(above, ast.Subscript) and is_written(above) and not leads_to_holder:
+            return False  # A child of a ModuleList is replaced.
         if not containers:
             return not (leads_to_holder and self._is_chain) or self._keeps_its_history(node, above)
         is_list = leads_to_holder and not self._is_chain and containers == 1
