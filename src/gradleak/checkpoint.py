@@ -15,10 +15,11 @@ from gradleak.report.store import Store
 def save_halt_checkpoint(loop: Loop, faults: Faults) -> tuple[str | None, str | None]:
     """Collective. Returns the checkpoint's path, and why it could not be written to the first folder."""
     name, first_error = loop.checkpoint_name(), None
-    if name is None or loop.store is None:
+    first = loop.checkpoint_store or loop.store
+    if name is None or first is None:
         return None, None
     # The run's work is lost with its process, so any folder is better than none.
-    for store in (loop.store, *map(Store, loop.spare_folders), None):
+    for store in (first, *map(Store, loop.spare_folders), None):
         path, error = _save(loop, store, name, faults)
         if error is None:
             return path, first_error

@@ -13,7 +13,7 @@ from gradleak.report.report import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0, 2 for bad usage or input, 3 when `fit` was halted by a leak."""
+    """Exit status: 0, 2 for bad usage or input, 3 for a halt by a leak. `run` otherwise gives its target's."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         # Lightning takes seconds to import, so only the commands that train pay for it.
@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from gradleak.cli.fit import fit
 
             return fit(words[1:])
+        if words[:1] == ["run"]:
+            from gradleak.cli.run.command import run
+
+            return run(words[1:])
         arguments = _parser().parse_args(words)
         if arguments.command == "report":
             _report(arguments.file, arguments.html)
@@ -39,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="train a leaky model and its corrected twin")
     demo.add_argument("--dir", type=Path, default=Path("gradleak_demo"), help="for the logs (default: %(default)s)")
     commands.add_parser("fit", help="train from a LightningCLI config: gradleak fit --config FILE")
+    commands.add_parser("run", help="watch any training script: gradleak run train.py [ARGS]")
     report = commands.add_parser("report", help="print a saved report.json")
     report.add_argument("file")
     report.add_argument("--html", type=Path, metavar="OUT", help="also write it as one page that needs no network")

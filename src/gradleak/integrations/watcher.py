@@ -7,14 +7,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import torch
-import torch.distributed
 from torch import Tensor
 
 from gradleak.detect.progress import Progress
+from gradleak.faults import Faults
 from gradleak.heap.census import Roots
 from gradleak.heap.frames import Callers
-from gradleak.loop import Loop, Ranks
+from gradleak.integrations.base import WatchedLoop, running
+from gradleak.integrations.own_rank import OwnRank
 from gradleak.measure.gpu import started_device
 from gradleak.options import Options, optional_whole_number, refuse
 from gradleak.report.publisher import Charts
@@ -88,7 +88,8 @@ class Watcher:
         if self._session is not None:
             raise RuntimeError("This Watcher is already open. Use one `with` block at a time.")
         self.report, self._is_on_host = Report(), True
-        self._session = Session(self._options, _PlainLoop(self))
+        self._session = _PlainLoop(self).start(self._options, Faults())
+        running[id(self)] = self
         return self
 
     def step(self, loss: Tensor | None = None) -> None:
@@ -106,23 +107,24 @@ class Watcher:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session, self._session = self._session, None
+        running.pop(id(self), None)
         if session is not None and error is None:
             session.finish()
         elif session is not None and error is not None:
             session.fail(error)
 
 
-class _PlainLoop(Loop):
+class _PlainLoop(WatchedLoop):
     def __init__(self, watcher: Watcher) -> None:
         options, self._watcher = watcher._options, watcher
-        self.ranks, self._callers = _OwnRank(), Callers()
+        self.ranks, self._callers = OwnRank(), Callers()
         self.store = Store(options.dirpath) if options.dirpath else None
         self.log_every = (options.log_every_n_steps or _LOG_EVERY) if watcher._writer else 0
 
     def roots(self) -> Roots:
         return self._callers.roots(self._watcher._roots)
 
-    def charts(self) -> list[Charts]:
+    def own_charts(self) -> list[Charts]:
         return [TensorBoardCharts(self._watcher._writer)] if self._watcher._writer else []
 
     def update_progress(self, progress: Progress) -> None:
@@ -130,11 +132,3 @@ class _PlainLoop(Loop):
 
     def reported(self, report: Report) -> None:
         self._watcher.report = report
-
-
-class _OwnRank(Ranks):
-    @property
-    def rank(self) -> int:
-        """Read when it is needed, as the process group may start inside the `with` block."""
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return torch.distributed.get_rank() if is_distributed else 0

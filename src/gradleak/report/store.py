@@ -15,11 +15,11 @@ from gradleak.report.report import Report
 
 class Store:
     def __init__(self, folder: str) -> None:
-        self._folder = folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
+        self.folder = folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
         self._written: set[str] = set()
 
     def path(self, name: str) -> str:
-        return f"{self._folder.rstrip('/')}/{name}" if "://" in self._folder else os.path.join(self._folder, name)
+        return f"{self.folder.rstrip('/')}/{name}" if "://" in self.folder else os.path.join(self.folder, name)
 
     @staticmethod
     def exists(path: str) -> bool:
@@ -27,7 +27,7 @@ class Store:
         return bool(filesystem.exists(inner))
 
     def unused_path(self, stem: str, suffix: str) -> str:
-        filesystem, _ = url_to_fs(self._folder)
+        filesystem, _ = url_to_fs(self.folder)
         names = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in itertools.count())
         return next(path for path in map(self.path, names) if not filesystem.exists(path))
 
@@ -35,7 +35,7 @@ class Store:
         """Replace the report in one move, so that no reader sees half of it. Returns its path."""
         path = self.path(f"{stem}.json")
         filesystem, target = url_to_fs(path)
-        filesystem.makedirs(self._folder, exist_ok=True)
+        filesystem.makedirs(self.folder, exist_ok=True)
         draft = f"{target}.{uuid.uuid4().hex}.tmp"
         try:
             with filesystem.open(draft, "wb") as file:

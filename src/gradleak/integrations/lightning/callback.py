@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradleak.errors import LeakError
 from gradleak.faults import Faults
+from gradleak.integrations.base import running
 from gradleak.integrations.lightning import lightning_private
 from gradleak.integrations.lightning.base import Callback
 from gradleak.integrations.lightning.handoff import Handoff
@@ -92,8 +93,13 @@ class LeakMonitor(Callback):
         if self._is_automatic and (monitors[0] is not self or not all(one._is_automatic for one in monitors)):
             # A new list, as the Trainer is going through the old one.
             trainer.callbacks = [one for one in trainer.callbacks if one is not self]
+            return
+        running[id(self)] = self
+        if lightning_private.spawns_its_ranks(trainer):
+            Faults().attempt("waiting for errors", lightning_private.call_on_error, trainer, self._fail)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        running.pop(id(self), None)
         # Lightning binds these to the module for each run, so a monitor that is kept would keep the model.
         for name in ("log", "log_dict"):
             vars(self).pop(name, None)
@@ -167,8 +173,9 @@ class LeakMonitor(Callback):
         self._finish()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if session := self._take_session():
-            session.fail(exception)
+        running.pop(id(self), None)
+        if self._session:
+            self._fail(exception)
         elif self._options.on_leak == "raise" and "LeakError" in str(exception) and (report := self._handoff.take()):
             # The parent of spawned ranks gets their errors as text.
             self._report = report
@@ -181,11 +188,15 @@ class LeakMonitor(Callback):
         self._report = Report()
         faults = Faults()
         self._loop = TrainerLoop(self._options, trainer, phase, faults, partial(self._keep, trainer.local_rank))
-        self._session = Session(self._options, self._loop, faults)
+        self._session = self._loop.start(self._options, faults, self._is_automatic)
 
     def _finish(self) -> None:
         if session := self._take_session():
             session.finish()
+
+    def _fail(self, error: BaseException) -> None:
+        if session := self._take_session():
+            session.fail(error)
 
     def _take_session(self) -> Session | None:
         """A monitor that outlives its run must not keep the Trainer alive."""
@@ -194,5 +205,5 @@ class LeakMonitor(Callback):
 
     def _keep(self, local_rank: int, report: Report) -> None:
         self._report = report
-        if self._is_rank and local_rank == 0:
+        if self._is_rank and (local_rank == 0 or report.out_of_memory):
             Faults().attempt("handing the report to the parent process", self._handoff.give, report)

@@ -13,25 +13,28 @@ from gradleak.report.report import Report
 
 
 class Handoff:
-    """A file name that the parent picks, and that reaches the ranks with the callback."""
+    """File names that the parent picks, and that reach the ranks with the callback."""
 
     def __init__(self) -> None:
-        self._name = f"gradleak-{uuid.uuid4().hex}.json"
+        self._names = tuple(f"gradleak-{uuid.uuid4().hex}.json" for _ in range(2))
         self._parent = os.getpid()
-        weakref.finalize(self, _discard, self._name, self._parent)
+        weakref.finalize(self, _discard, self._names, self._parent)
 
     def give(self, report: Report) -> None:
-        _discard(self._name, os.getpid())
-        with open(os.open(_path(self._name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        # The rank that ran out of memory has a file of its own, as the others fail after it and know less.
+        name = self._names[0] if report.out_of_memory else self._names[1]
+        descriptor, draft = tempfile.mkstemp(prefix=name)
+        with open(descriptor, "w") as file:
             json.dump(report.to_dict(), file)
+        os.replace(draft, _path(name))
 
     def take(self) -> Report | None:
         """The report that the ranks have left since the last call, if any."""
         try:
-            report = Report.load(_path(self._name)) if os.path.exists(_path(self._name)) else None
+            report = next(map(Report.load, filter(os.path.exists, map(_path, self._names))), None)
         except (OSError, ValueError):
             return None
-        _discard(self._name, os.getpid())
+        _discard(self._names, os.getpid())
         return report
 
 
@@ -39,7 +42,7 @@ def _path(name: str) -> str:
     return os.path.join(tempfile.gettempdir(), name)
 
 
-def _discard(name: str, owner: int) -> None:
-    if os.getpid() == owner:
+def _discard(names: tuple[str, ...], owner: int) -> None:
+    for name in names if os.getpid() == owner else ():
         with contextlib.suppress(OSError):
             os.remove(_path(name))

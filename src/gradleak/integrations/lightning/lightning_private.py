@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 Trainer = Any
 """Either package's."""
@@ -27,6 +27,21 @@ def spawns_its_ranks(trainer: Trainer) -> bool:
     """Whether `fit` was called in a parent process, which no hook ever runs in."""
     launcher = trainer.strategy.launcher
     return any(kind.__name__ in ("_MultiProcessingLauncher", "_XLALauncher") for kind in type(launcher).__mro__)
+
+
+def call_on_error(trainer: Trainer, action: Callable[[BaseException], None]) -> None:
+    """For this run of a spawned rank, in which Lightning calls no `on_exception`. Call it from `setup`."""
+    run_stage = trainer._run_stage
+
+    def guarded() -> object:
+        del trainer._run_stage
+        try:
+            return run_stage()
+        except BaseException as error:
+            action(error)
+            raise
+
+    trainer._run_stage = guarded
 
 
 def wait_for_checkpoints(trainer: Trainer) -> None:

@@ -11,12 +11,12 @@ import torch
 from gradleak.detect.progress import Progress
 from gradleak.faults import Faults
 from gradleak.heap.census import Roots
+from gradleak.integrations.base import WatchedLoop
 from gradleak.integrations.lightning import lightning_private
 from gradleak.integrations.lightning.lightning_private import Trainer
 from gradleak.integrations.lightning.loggers import charts_for
 from gradleak.integrations.lightning.ranks import ranks_of
 from gradleak.integrations.lightning.roots import roots_of
-from gradleak.loop import Loop
 from gradleak.options import Options
 from gradleak.report.publisher import Charts
 from gradleak.report.report import Report
@@ -25,7 +25,7 @@ from gradleak.report.store import Store
 _BATCH_COUNTS = {"validation": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
 
 
-class TrainerLoop(Loop):
+class TrainerLoop(WatchedLoop):
     def __init__(
         self, options: Options, trainer: Trainer, phase: str, faults: Faults, reported: Callable[[Report], None]
     ) -> None:
@@ -48,7 +48,10 @@ class TrainerLoop(Loop):
     def roots(self) -> Roots:
         return roots_of(self._trainer)
 
-    def charts(self) -> list[Charts]:
+    def trained_model(self) -> object:
+        return self._trainer.lightning_module if self.phase == "training" else None
+
+    def own_charts(self) -> list[Charts]:
         loggers = self._trainer.loggers
         opened = (self._faults.run("opening a logger", charts_for, logger, self.log_every) for logger in loggers)
         return [charts for charts in opened if charts]
@@ -104,6 +107,7 @@ class TrainerLoop(Loop):
 
     def close(self) -> None:
         lightning_private.restore(self._replaced)
+        super().close()
 
 
 def _batches_left_in_fit(trainer: Trainer, left_in_epoch: float, batches_per_update: float) -> float:

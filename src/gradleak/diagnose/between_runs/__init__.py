@@ -1,0 +1,1 @@
+"""Memory that each `fit` or `train` of one process leaves behind, as in a sweep."""

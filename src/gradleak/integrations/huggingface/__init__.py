@@ -1,0 +1,1 @@
+"""What LeakCallback needs from the `transformers` Trainer."""

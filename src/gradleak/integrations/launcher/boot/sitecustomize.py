@@ -1,0 +1,83 @@
+"""`gradleak run` puts this folder first on PYTHONPATH, so every Python process of the target starts here.
+
+It waits for torch to be imported. Until then it loads nothing, not even gradleak.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+class _AfterImport:
+    """A finder that calls an action once a module has been run."""
+
+    def __init__(self) -> None:
+        self._actions: dict[str, Callable[[], None]] = {}
+
+    def call(self, name: str, action: Callable[[], None]) -> None:
+        if name in sys.modules:
+            action()
+        else:
+            self._actions[name] = action
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._actions:
+            return None
+        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            loader: Any = _Loader(spec.loader, lambda: self._actions.pop(name, int)())
+            spec.loader = loader
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, action: Callable[[], object]) -> None:
+        self._loader, self._action = loader, action
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        try:
+            self._action()
+        except Exception as error:
+            if os.environ.get("GRADLEAK_STRICT") == "1":
+                raise
+            reason = f"{type(error).__name__}: {error}"
+            print(f"gradleak: cannot watch {sys.executable} ({reason}). The run is not affected.", file=sys.stderr)
+
+
+def _watch_torch() -> None:
+    from gradleak.integrations.launcher.install import install
+
+    install(_after_import.call)
+
+
+def _run_the_next_sitecustomize() -> None:
+    """This file hides the user's own, or their distribution's."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    _after_import = _AfterImport()
+    _after_import.call("torch", _watch_torch)
+    sys.meta_path.insert(0, _after_import)
+    _run_the_next_sitecustomize()

@@ -1,0 +1,25 @@
+"""Runs in a process of the target once it has imported torch. Lightning finds its callback through `autoload`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Callable
+
+from gradleak.integrations.launcher.script import Script
+from gradleak.integrations.launcher.settings import Settings
+from gradleak.integrations.launcher.torch_patches import TorchPatches
+
+
+def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    if (settings := Settings.current()) is None:
+        return
+    patches = TorchPatches(Script(settings))
+    after_import("torch._dynamo", patches.hide_from_dynamo)
+    after_import("transformers.trainer", _add_default_callback)
+
+
+def _add_default_callback() -> None:
+    from gradleak.integrations.huggingface.callback import AutomaticLeakCallback
+
+    # Every new Trainer makes an instance of each class in this list.
+    sys.modules["transformers.trainer"].DEFAULT_CALLBACKS.append(AutomaticLeakCallback)

@@ -1,0 +1,126 @@
+"""The session of one loop in a script that has no Trainer."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from dataclasses import replace
+
+from torch import Tensor
+
+from gradleak.detect.progress import Progress
+from gradleak.errors import LeakError
+from gradleak.faults import Faults
+from gradleak.heap.census import Roots
+from gradleak.heap.frames import Callers
+from gradleak.heap.user_code import is_library_file
+from gradleak.integrations.base import WatchedLoop
+from gradleak.integrations.launcher.group_halt import GroupHalt
+from gradleak.integrations.launcher.settings import Settings
+from gradleak.integrations.own_rank import OwnRank
+from gradleak.measure.gpu import started_device
+from gradleak.report.report import Report
+
+
+class ScriptRun:
+    """It makes no collective: an arbitrary script's ranks may take different numbers of steps."""
+
+    def __init__(self, settings: Settings, phase: str, process_started: int) -> None:
+        options = settings.options
+        self.steps = 0
+        self.is_halted = False
+        self._faults = Faults()
+        self._group = (
+            GroupHalt.of_this_process(settings.scratch, process_started) if options.on_leak != "warn" else None
+        )
+        self._loop = _ScriptLoop(phase, self._group.name if self._group else None)
+        # There is no Trainer to stop.
+        options = replace(options, on_leak="raise") if options.on_leak == "stop" else options
+        self._session = self._loop.start(options, self._faults, is_automatic=True)
+        self._is_on_host = True
+
+    def see_losses(self, losses: object) -> None:
+        self._loop.updates += 1
+        for loss in losses if isinstance(losses, (list, tuple)) else (losses,):
+            self._see(loss)
+
+    def see_output(self, output: object, is_in_eval_mode: bool) -> None:
+        # The graphs of a module in training mode may all be waiting for one backward, as an unrolled cell's are.
+        self._loop.updates += is_in_eval_mode
+        self._see(output)
+
+    def _see(self, tensor: object) -> None:
+        if self._is_on_host:
+            device = tensor.device if isinstance(tensor, Tensor) and not tensor.is_cpu else started_device()
+            if device.type != "cpu":
+                self._is_on_host = False
+                self._session.use(device)
+        if isinstance(tensor, Tensor) and not self._session.report.halted:
+            self._session.see_loss(tensor)
+
+    def step(self) -> None:
+        """Raises LeakError if this rank, or another of its group, has confirmed a leak."""
+        self.steps += 1
+        is_training = self._loop.phase == "training"
+        if not self._session.report.halted:
+            try:
+                self._session.step()
+            except LeakError as error:
+                if self._group is None or not self._faults.attempt("telling the other ranks", self._post, error.report):
+                    self.is_halted = True
+                    raise LeakError(error.report) from None
+        if self._group is not None and (report := self._group.due(self.steps if is_training else math.inf)) is not None:
+            self.is_halted = True
+            raise LeakError(report)
+
+    def _post(self, report: Report) -> bool:
+        """False if the others cannot join in: without backward calls nothing keeps the ranks in step."""
+        is_in_step = self._loop.phase == "training"
+        if self._group is not None:
+            self._group.post(report, self.steps + 1 if is_in_step else 0)
+        return is_in_step
+
+    def give_way(self) -> None:
+        """A backward has come, so this loop was validation, or the forward pass of one long step."""
+        if self._loop.updates:
+            self._session.finish()
+            return
+        self._session.close()
+        confirmed = [finding for finding in self._session.report.findings if finding.confirmed]
+        if self._loop.store is not None:
+            self._faults.attempt("writing the report", self._loop.store.write, Report(confirmed, steps=self.steps))
+
+    def end(self, error: BaseException | None) -> None:
+        self._loop.has_returned = True
+        if error is None:
+            self._session.finish()
+        else:
+            self._loop.failed_locals = _locals_in(error)
+            self._session.fail(error)
+
+
+class _ScriptLoop(WatchedLoop):
+    def __init__(self, phase: str, group: str | None) -> None:
+        self.phase, self.group, self.ranks = phase, group, OwnRank()
+        self.updates = 0
+        self.failed_locals: dict[str, object] = {}
+        self._callers = Callers()
+
+    def roots(self) -> Roots:
+        return self._callers.roots(self.failed_locals)
+
+    def update_progress(self, progress: Progress) -> None:
+        progress.updates = self.updates
+
+
+def _locals_in(error: BaseException) -> dict[str, object]:
+    """The loop's frames have left the stack, and live on in the traceback."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [
+        frame
+        for frame in frames
+        if frame.f_locals is not frame.f_globals
+        and not is_library_file(frame.f_code.co_filename)
+        and not str(frame.f_globals.get("__name__")).startswith("gradleak.")
+    ]
+    return {name: value for frame in reversed(own) for name, value in frame.f_locals.items()}
