@@ -30,7 +30,7 @@ class WatchedLoop(Loop):
         if settings := faults.run("reaching `gradleak run`", Settings.current):
             self._relay = Relay(settings, self, is_automatic, self.group)
         if (model := self.trained_model()) is not None:
-            found = faults.run("comparing with earlier runs", _between_runs.run_started, model, self.roots, options)
+            found = faults.run("the diagnosis", _between_runs.run_started, model, self.roots, options)
             self.earlier_findings = found or ()
         return Session(options, self, faults)
 

@@ -46,19 +46,22 @@ class BetweenRuns:
 
     def _gains(self, model: object, of_run: Roots) -> list[Gain]:
         of_callers = Callers().roots(of_run.own)
-        roots = replace(of_callers, internals=of_run.internals, modules=of_run.modules)
+        roots = replace(of_callers, internals=of_run.internals, modules=(*of_callers.modules, *of_run.modules))
         earlier = {id(one) for one in (known() for known in self._models) if one is not None and one is not model}
         with collector_paused(), torch_private.no_overrides():
-            gains = self._containers.gains(Census(roots, UserCode(roots.modules), is_light=True), earlier)
+            census = Census(roots, UserCode(roots.modules), is_light=True)
+            gains = self._containers.gains(census, earlier)
+            variables = {path: place.obj for path, place in census.places.items() if place.parent is None}
+            del census
         if len(earlier) < _MODELS_THAT_PILE_UP or any(gain.has_models for gain in gains):
             self._searched = None
         elif self._searched is None:
-            self._searched = self._search(roots)
+            self._searched = self._search(variables)
         else:
             self._searched = replace(self._searched, runs=self._searched.runs + 1)
         return gains + ([self._searched] if self._searched else [])
 
-    def _search(self, roots: Roots) -> Gain | None:
+    def _search(self, variables: dict[str, object]) -> Gain | None:
         """The last models are all alive, and no container that the census can name explains it."""
         # A Trainer and its model refer to each other, so they may only be waiting for the collector.
         gc.collect()
@@ -66,6 +69,6 @@ class BetweenRuns:
         if any(model is None for model in models):
             return None
         with collector_paused(), torch_private.no_overrides():
-            path = holder_of(models[0], {**roots.variables, **roots.own})
+            path = holder_of(models[0], variables)
             size, _ = weight_of([models[-1]], besides=[models[-2]])
         return Gain(path or "native code", size, len(models), has_models=True, is_container=False)
