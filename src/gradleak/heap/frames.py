@@ -11,6 +11,19 @@ from gradleak.heap.roots import Roots, Running
 from gradleak.heap.user_code import is_library_file
 
 _MOST_FRAMES = 4
+# Under `gradleak run` these stand between the loop and gradleak, and their `self` would hide the user's.
+_GO_BETWEENS = frozenset(
+    {
+        "accelerate",
+        "deepspeed",
+        "gradleak",
+        "lightning",
+        "lightning_fabric",
+        "pytorch_lightning",
+        "torch",
+        "transformers",
+    }
+)
 
 
 class Callers:
@@ -32,8 +45,8 @@ def calling_frames() -> Iterator[FrameType]:
     """The direct caller, and the user's own frames above it."""
     frame, found = inspect.currentframe(), 0
     while frame is not None and found < _MOST_FRAMES:
-        is_ours = str(frame.f_globals.get("__name__")).partition(".")[0] == "gradleak"
-        if not is_ours and not (found and is_library_file(frame.f_code.co_filename)):
+        is_between = str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS
+        if not is_between and not (found and is_library_file(frame.f_code.co_filename)):
             found += 1
             yield frame
         frame = frame.f_back
