@@ -137,7 +137,7 @@ class Census:
             place = self.places[path] = self._roots[id(obj)] = Place(path, obj, None)
             place.name, place.scope = name if name.isidentifier() else None, scope
             queue.append(place)
-        elif scope is not None and (known := self._roots.get(id(obj))) and known.scope is None:
+        elif scope is not None and (known := self._roots.get(id(obj))) and known.scope is None and _is_data(obj):
             # The user has given it a name of their own choice, and the code knows it by this one.
             known.name, known.scope = name, scope
 
@@ -251,6 +251,10 @@ class Census:
     def _weigh_unnamed(self) -> None:
         self.sizer.weigh_all(self._unnamed)
         self._unnamed = []
+
+
+def _is_data(obj: object) -> bool:
+    return issubclass(type(obj), (list, dict, torch.Tensor))
 
 
 def _is_private(edge: Edge) -> bool:

@@ -23,6 +23,7 @@ from gradleak.locate.tracer import Call, Tracer
 _MOST_NODES_WALKED = 20_000
 _MOST_PENDING = 256
 _MOST_RECORDED = 20_000
+_NEAREST_NODES = 8
 _YOUNGEST = 100
 _OBJECTS_PER_EVENT = 300
 _EVENTS_PER_GAIN = 30
@@ -33,6 +34,8 @@ class _Kept(NamedTuple):
 
     store: Store
     node: int
+    nearest: list[int]
+    """That node and the next few below it. A running total has the loss among them."""
     next_node: int
     step: int
     call: Call | None
@@ -53,6 +56,7 @@ class Recorder:
         self._with_births = with_births
         self._step_began = self._next_node = torch_private.next_sequence_number()
         self._kept: list[_Kept] = []
+        self._losses: set[int] = set()
         self._has_snapshots = False
         self._young: dict[int, weakref.ref[Tensor]] = {}
         self._look_without_blame()
@@ -60,6 +64,9 @@ class Recorder:
     def step_ended(self) -> None:
         # In a plain loop, the line that calls the monitor may have stored something first.
         self.line_ended(inspect.currentframe())
+        for one in self._kept:
+            one.store.gets_backward |= not self._losses.isdisjoint(one.nearest)
+            one.store.is_passed_in &= one.call is not None and one.call.is_self_contained
         self.trace.steps += 1
         self._step_began = torch_private.next_sequence_number()
         self._kept = [one for one in self._kept if one.step >= self.trace.steps - 1]
@@ -131,20 +138,23 @@ class Recorder:
             return
         call = _call_from_user(stack, origin)
         with torch_private.no_overrides():
-            newest = walk(gain.heads, cap=WEIGHING_CAP, most=1).numbers
+            newest = walk(gain.heads, cap=WEIGHING_CAP, most=_NEAREST_NODES).numbers
             if is_first and call is not None and call.first_node is not None:
                 # If the helper reaches the weights by itself, no argument of the call brings the graph.
                 inside = walk(gain.heads, cap=WEIGHING_CAP, oldest=call.first_node, most=_MOST_NODES_WALKED)
                 store.is_passed_in = not (inside.leaves or inside.capped)
-        self._kept += [
-            _Kept(store, one, torch_private.next_sequence_number(), self.trace.steps, call) for one in newest
-        ]
+        next_node = torch_private.next_sequence_number()
+        self._kept += [_Kept(store, newest[0], newest, next_node, self.trace.steps, call)] if newest else []
 
     def _note_backward(self, frame: FrameType) -> None:
         """Tells which kept tensors a loss depends on: detaching those would change the gradients."""
         losses, retains_graph = torch_private.backward_arguments(frame)
+        for _, running in self.tracer.stack(frame):
+            running.is_self_contained = False
         if retains_graph:
             self.trace.retains_graph = self._origin(frame)
+        with torch_private.no_overrides():
+            self._losses.update(walk(losses, cap=WEIGHING_CAP, most=_NEAREST_NODES).numbers)
         if not self._kept:
             return
         oldest = min(min(one.node, one.call.first_node or one.node) if one.call else one.node for one in self._kept)
@@ -152,7 +162,7 @@ class Recorder:
             found = walk(losses, cap=WEIGHING_CAP, oldest=oldest, most=_MOST_NODES_WALKED)
         self.tracer.events_left -= len(found.numbers)
         reached, newest = set(found.numbers), max(found.numbers, default=0)
-        for store, node, next_node, step, call in self._kept:
+        for store, node, _, next_node, step, call in self._kept:
             store.was_checked |= not found.capped and len(found.numbers) < _MOST_NODES_WALKED
             if node in reached:
                 store.gets_backward = True

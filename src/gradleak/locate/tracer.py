@@ -32,6 +32,8 @@ class Call:
     """The sequence numbers of the nodes that it makes. None for a function that was running before the trace."""
     last_node: float = float("inf")
     has_run: bool = True
+    is_self_contained: bool = True
+    """It has returned nothing and run no backward, so it cannot have passed an argument's graph on."""
 
 
 class Observer(Protocol):
@@ -117,7 +119,7 @@ class Tracer:
             follows = self._follows[file] = not is_framework_file(file)
         return follows
 
-    def _event(self, frame: FrameType, event: str, _: object) -> Any:
+    def _event(self, frame: FrameType, event: str, value: object) -> Any:
         self.events_left -= 1
         if self.events_left < self._next_check:
             self._next_check = self.events_left - _EVENTS_PER_CHECK
@@ -126,13 +128,13 @@ class Tracer:
                 self._observer = None
         try:
             if self._observer is not None:
-                return self._follow(self._observer, frame, event)
+                return self._follow(self._observer, frame, event, value)
         except Exception as error:
             self.error = error.with_traceback(None)  # The traceback would keep the user's frames alive.
         self.stop()
         return None
 
-    def _follow(self, observer: Observer, frame: FrameType, event: str) -> Any:
+    def _follow(self, observer: Observer, frame: FrameType, event: str, value: object) -> Any:
         if event == "call":
             observer.called(frame)
             if not self._is_followed(frame):
@@ -149,6 +151,7 @@ class Tracer:
             observer.line_began(frame)
         else:
             call.last_node = torch_private.next_sequence_number()
+            call.is_self_contained &= value is None
             del self._calls[id(frame)]
             frame.f_trace = None  # A generator's frame lives on.
         return None

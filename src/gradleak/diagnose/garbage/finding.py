@@ -94,7 +94,8 @@ def _origin_and_fix(route: Route) -> tuple[Origin | None, str]:
     for hop in by_owner:
         if hop.link in (Link.CELL, Link.DEFAULT):
             code = hop.holder.__code__
-            fix = f"let {code.co_name.replace('<lambda>', 'the lambda')} capture only the values that it needs, and not {hop.key[1]}."
+            name = "the lambda" if code.co_name == "<lambda>" else code.co_name
+            fix = f"let {name} capture only the values that it needs, and not {hop.key[1]}."
             return Origin(Line(code.co_filename, code.co_firstlineno)), fix
         if type(hop.holder) is types.FrameType:
             line = Line(hop.holder.f_code.co_filename, hop.holder.f_lineno)

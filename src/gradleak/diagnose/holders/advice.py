@@ -84,7 +84,8 @@ def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) 
     note = ""
     if not (store and store.was_checked) or not (store.gets_backward or is_plain):
         note = "If a later loss is meant to be computed from what it keeps, release it after that backward instead."
-    if store and store.is_passed_in and seen.origin and seen.origin.callers:
+    is_in_helper = in_library or bool(place.parent and not issubclass(type(place.parent.obj), (torch.nn.Module, dict)))
+    if is_in_helper and store and store.is_passed_in and seen.origin and seen.origin.callers:
         at = f"at {seen.origin.callers[0].location}, "
         more = (
             ""

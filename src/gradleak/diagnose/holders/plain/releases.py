@@ -33,7 +33,12 @@ class Releases:
         self._source, self._census, self._store, self._checked = source, census, store, checked
         self._path = list(place.ancestry())
         self._is_chain = not issubclass(type(place.obj), list)
-        self._classes = {objects.name_of(base) for one in self._path for base in objects.lineage(type(one.obj))}
+        kinds = [base for one in self._path for base in objects.lineage(type(one.obj))]
+        self._classes = {
+            (objects.name_of(kind), file)
+            for kind in kinds
+            for file in [one.__code__.co_filename for one in objects.methods_of(kind).values()] or [""]
+        }
 
     def check(self) -> None:
         """Raises Doubt."""
@@ -111,7 +116,9 @@ class Releases:
         """`self` in a class that no object on the path belongs to is some other object."""
         subject = node if is_self(node) else getattr(node, "value", None)
         kind = self._source.around(node, ast.ClassDef)
-        return kind is None or not (subject is None or is_self(subject)) or kind.name in self._classes
+        if kind is None or not (subject is None or is_self(subject)):
+            return True
+        return not self._classes.isdisjoint({(kind.name, self._source.line(node).file), (kind.name, "")})
 
     def _may_run_again(self, use: ast.Name, place: Place) -> bool:
         """For the one line that makes a variable. A local also dies when its function returns."""

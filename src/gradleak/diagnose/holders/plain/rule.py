@@ -45,8 +45,8 @@ def _check(place: Place, store: Store, trace: Trace, census: Census) -> None:
     branches = Branches(source, census)
     for function in checked.values():
         branches.check(function)
-    names = {one.name for one in place.ancestry()}
-    on_line = [use for name in filter(None, names) for use in source.uses(name) if source.line(use) == storing]
+    name = next(one.name for one in place.ancestry() if one.name)
+    on_line = [use for use in source.uses(name) if source.line(use) == storing]
     if not on_line:
         raise Doubt("the line that fills it knows it by another name")
     # A setter can be given a fresh value by a caller that has not run yet.
