@@ -35,6 +35,7 @@ class Machine(Loop):
             peak_rss=self.heap,
             free_host_bytes=lambda: self.free - int(self.grown(self.step)),
             workers=lambda: None,
+            started_cards=list,
         )
 
     def roots(self):
@@ -66,6 +67,8 @@ class Machine(Loop):
 
 
 class _Resident:
+    not_data = 0
+
     def __init__(self, machine):
         self._machine, self._last = machine, None
 

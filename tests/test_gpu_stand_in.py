@@ -1,14 +1,17 @@
-"""The GPU code under a real Trainer, with a stand-in for torch's allocator. test_gpu.py does it on a card."""
+"""What needs no CUDA build of torch: XPU, MPS and the fast path, on made-up figures. tests/cuda has the rest."""
 
 import types
+from functools import partial
 
 import pytest
 import torch
 from support import Job, only, series, watch
 
-from gradleak import torch_private
+from gradleak import session
 from gradleak.engine.step import Engine
-from gradleak.measure import gpu, memory, nvml
+from gradleak.integrations.lightning.loop import TrainerLoop
+from gradleak.measure import gpu
+from gradleak.measure.sensors import Sensors
 
 MIB = 1024**2
 
@@ -16,17 +19,15 @@ MIB = 1024**2
 class Card:
     """Offers only the calls that neither synchronise nor reset anything."""
 
-    def __init__(self, device="cuda:1", uuid=None):
+    def __init__(self, device="xpu:1", uuid=None):
         self.device, self.uuid = torch.device(device), uuid
         self.allocated, self.cached, self.is_started = 200 * MIB, 300 * MIB, True
 
     def install(self, monkeypatch):
-        def use(sensor, _):
-            sensor.device, sensor._allocator = str(self.device), gpu.Allocator(torch.device("cuda"))
-            sensor._allocator.device, sensor._allocator._backend = self.device, self
-
-        monkeypatch.setattr(memory.Memory, "use", use)
-        monkeypatch.setattr(torch_private, "cuda_memory_fraction", lambda _: 1.0)
+        allocator = gpu.Allocator(torch.device("cuda"))
+        allocator.device, allocator._backend, allocator.uuid = self.device, self, lambda: self.uuid
+        monkeypatch.setattr(session, "Sensors", partial(Sensors, allocator=lambda _: allocator, started_cards=list))
+        monkeypatch.setattr(TrainerLoop, "device", lambda _: self.device)
         return self
 
     def job(self, allocates=0, caches=0):
@@ -41,7 +42,7 @@ class Card:
 
     def get_device_properties(self, device):
         assert self.is_started
-        return types.SimpleNamespace(total_memory=4300 * MIB, uuid=self.uuid)
+        return types.SimpleNamespace(total_memory=4300 * MIB)
 
     def memory_stats_as_nested_dict(self, device):
         assert (device, self.is_started) == (self.device, True)
@@ -60,7 +61,6 @@ class Card:
 @pytest.mark.parametrize(
     ("device", "figures"),
     [
-        ("cuda:1", {"allocated": 200, "peak": 300, "reserved": 500}),
         ("xpu:0", {"allocated": 200, "peak": 300, "reserved": 500}),
         ("mps:0", {"allocated": 200, "reserved": 500}),
     ],
@@ -96,15 +96,9 @@ def test_a_cpu_run_never_starts_cuda():
 
 def test_growth_seen_only_in_gpu_bytes_is_detected_and_forecast(monkeypatch):
     finding = only(watch(Card().install(monkeypatch).job(allocates=MIB), 80))
-    assert (finding.kind, finding.device, finding.confirmed) == ("tensor_growth", "cuda:1", False)
+    assert (finding.kind, finding.device, finding.confirmed) == ("tensor_growth", "xpu:1", False)
     assert finding.bytes_per_step == pytest.approx(MIB, rel=0.01)
     assert finding.steps_to_oom == pytest.approx(4000 - 80, rel=0.02)
-
-
-def test_the_default_budget_halts_before_the_card_is_full(monkeypatch):
-    report = watch(Card().install(monkeypatch).job(allocates=4000 * MIB // 30), patience=100, on_leak="stop")
-    assert report.halted
-    assert 24 <= report.steps <= 27
 
 
 @pytest.mark.parametrize("budget", ["3000MB", "3330MB", None])
@@ -126,11 +120,3 @@ def test_skipping_whole_samples_changes_neither_the_history_nor_the_step_of_a_ha
 def test_reserved_memory_alone_points_to_fragmentation_and_never_halts(monkeypatch):
     report = watch(Card().install(monkeypatch).job(caches=10 * MIB), on_leak="raise", max_growth="100MB")
     assert only(report).culprit == "GPU fragmentation"
-
-
-def test_another_jobs_growth_never_halts(monkeypatch):
-    used = iter(range(1000, 4300, 30))
-    monkeypatch.setattr(nvml.Nvml, "read", lambda _: nvml.DeviceWide(now := next(used) * MIB, 4300 * MIB - now))
-    report = watch(Card(uuid="first").install(monkeypatch).job(allocates=5 * MIB), on_leak="raise")
-    assert max(filter(None, report.history["gpu_nvml_mib"])) > 2000
-    assert not report.halted

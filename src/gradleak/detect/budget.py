@@ -14,7 +14,7 @@ _SHARE_OF_FREE = 0.8
 _LEAST_DEFAULT = 16 * MIB
 # Early enough for two censuses before the budget is spent.
 _SHARE_THAT_PRESSES = 0.4
-_GUARDED = ("gpu_allocated", "host_heap", "anonymous")
+_GUARDED = ("gpu_allocated", "gpu_outside", "host_heap", "shared", "anonymous")
 
 
 class Pressure(NamedTuple):
@@ -41,10 +41,13 @@ class Budget:
     """
     Args:
         headroom: Gives the bytes free above a step's peak, on the GPU if passed True and else on the host.
+            It also gets the measure's name, as some have a limit of their own.
         reaction_steps: How long a halt takes to reach every rank.
     """
 
-    def __init__(self, max_growth: int | None, headroom: Callable[[bool], float | None], reaction_steps: int) -> None:
+    def __init__(
+        self, max_growth: int | None, headroom: Callable[[bool, str], float | None], reaction_steps: int
+    ) -> None:
         self._max_growth = max_growth
         self._headroom = headroom
         self._reaction_steps = reaction_steps
@@ -84,7 +87,7 @@ class Budget:
 
     def _look(self, name: str, level: float, trends: Trends) -> Pressure | None:
         # Reading the host's capacity takes a millisecond, and an explicit budget does not need it.
-        headroom = self._headroom(MEASURES[name].on_gpu) if self._max_growth is None else None
+        headroom = self._headroom(MEASURES[name].on_gpu, name) if self._max_growth is None else None
         growth = trends.floors[name].growth(SHORTEST_SPAN)
         grown, rate = (growth.total, growth.rate) if growth else (0.0, 0.0)
         limit = self.limit(grown, rate, headroom)

@@ -14,6 +14,7 @@ from gradleak.engine.fast_path import FastPath, Follow
 from gradleak.faults import Faults
 from gradleak.graph.counter import BLOCKS_PER_MARK, EARLY_BATCHES, GraphCounter
 from gradleak.graph.functions import STEPS_PER_SWEEP, LiveFunctions
+from gradleak.graph.threads import BackwardThreads
 from gradleak.heap.collector import collector_paused
 from gradleak.heap.tensors import tensor_count
 from gradleak.measure.host import BYTES_PER_BLOCK
@@ -24,8 +25,9 @@ _MOST_BATCH_PARTS = 16
 _STEP_TIME_MEMORY = 50
 # Logging moves the figures for a few batches.
 _SHORT_UPSET = 4
-_NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "graph_nodes", "batch_bytes")
+_NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "gpu_outside", "graph_nodes", "batch_bytes")
 _LEVELS = ("host_rss", "gpu_allocated")
+_ASKING_THREADS = "counting the nodes that backward makes"
 _COUNTS = ("tensors", "nodes_created", "stale_nodes")
 
 
@@ -37,6 +39,7 @@ class Sampler:
         # In this order, as the first one's start-up check makes a node.
         self._functions = faults.run("counting live Functions", LiveFunctions)
         self.graph = faults.run("counting autograd nodes", GraphCounter)
+        self._threads = BackwardThreads()
         self.live_functions: dict[str, int] = {}
         self.wants_loss = True
         """Whether this batch's losses should be walked even if it is not logged."""
@@ -48,6 +51,10 @@ class Sampler:
         self._counts: list[float | None] = []
         self._repeated_at = -_SHORT_UPSET
         self._last_end: float | None = None
+        # Asking starts torch's threads, so a run that cannot have a backward never does it.
+        if self.graph is not None and device.type == "cuda" and torch.is_grad_enabled():
+            started = faults.run("looking for GPUs in use", sensors.started_cards) or []
+            faults.run(_ASKING_THREADS, self._threads.finish_batch, 0, self.graph.boundary, started)
 
     def use(self, device: torch.device) -> None:
         self.memory.use(device)
@@ -79,6 +86,8 @@ class Sampler:
                 sample["python"] -= self.graph.marks_alive() * BLOCKS_PER_MARK * BYTES_PER_BLOCK
         if self._functions is not None:
             self.live_functions = self._faults.run("counting live Functions", self._functions.read, steps) or {}
+        if sample.get("nodes_created") and "gpu_allocated" in sample:
+            sample["nodes_created"] += self._made_by_backward()
         if self._batches >= self._batch_size_due:
             self._batch_size_due = self._batches + self._cheap_wait
             with torch_private.no_overrides():
@@ -92,6 +101,8 @@ class Sampler:
         was_steady = is_quiet and self._batches - self._repeated_at <= _SHORT_UPSET
         graph, functions = self.graph, self._functions
         if not (was_steady or counts == self._counts) or self.wants_loss or self._faults.has_any:
+            return
+        if self._threads.is_busy:
             return
         is_steady = was_steady or (is_quiet and levels == self._levels)
         longest = min(longest, self.memory.longest_gap(is_steady) - 1, STEPS_PER_SWEEP)
@@ -124,6 +135,14 @@ class Sampler:
         self._last_end = None
         if self.graph is not None:
             self.graph.skip_created()
+
+    def _made_by_backward(self) -> int:
+        threads = self._threads
+        # Live instances of a Function may soon need an age.
+        if self.graph is None or not (threads.is_due(self._batches) or self.live_functions):
+            return 0
+        arguments = self._batches, self.graph.boundary, self.memory.cards.devices
+        return self._faults.run(_ASKING_THREADS, threads.finish_batch, *arguments) or 0
 
     def _cut_fast_path(self) -> None:
         """Count its batches, and let no more join it."""

@@ -107,7 +107,7 @@ class GraphCounter:
         )
         self.capped |= found.capped
         is_cut = found.capped or found.stopped
-        self._last_was_whole = not is_cut and min(found.numbers, default=0) >= self.boundary
+        self._last_was_whole = not is_cut and min(found.positions, default=0) >= self.boundary
         return found
 
     def skip_created(self) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.graph.stack import stack_share
+from gradleak.graph.threads import backward_threads
 from gradleak.torch_private import Node
 
 # For a stack of 8 MiB. A thread with a smaller one gets its share of each cap.
@@ -75,9 +76,11 @@ class Walk:
 
     nodes: list[Node] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    """Their ages on the training thread's count. They are the numbers, unless backward has made nodes on a GPU."""
     kinds: set[type] = field(default_factory=set)
     leaves: list[tuple[int, Node]] = field(default_factory=list)
-    """Each AccumulateGrad, after the sequence number of the newest node that uses it."""
+    """Each AccumulateGrad, after the position of the newest node that uses it."""
     fresh: list[dict[str, object]] = field(default_factory=list)
     """The metadata of the nodes that no earlier walk had marked."""
     mark: Mark | None = None
@@ -98,13 +101,15 @@ def walk(
     born_after: int = 0,
     shallow_is_safe: bool = False,
     mark_whole: bool = True,
+    heads_are_alike: bool = False,
 ) -> Walk:
-    """Visit what `heads` keep alive, down to sequence number `oldest` and up to `most` nodes.
+    """Visit what `heads` keep alive, down to position `oldest` and up to `most` nodes.
 
     Args:
         born_after: Nodes older than this show that the graph continues an earlier one.
         shallow_is_safe: The caller's last graph was whole, so a spent cap is some other chain's.
         mark_whole: False saves the memory of marks on a graph that is part of no chain.
+        heads_are_alike: One line has made them, step after step. Otherwise each counts as new as it could be.
     """
     result = Walk()
     limit = _depth_budget.left_under(cap)
@@ -115,7 +120,7 @@ def walk(
         return result
     leaf_type, number_of = torch_private.leaf_node_type(), torch_private.sequence_number
     push, pop = heapq.heappush, heapq.heappop
-    nodes, numbers, fresh = result.nodes, result.numbers, result.fresh
+    nodes, positions, fresh = result.nodes, result.positions, result.fresh
     # Newest first is a topological order, so each depth is that of the longest path when its node is reached.
     queue: list[tuple[int, int, Node]] = []
     above: dict[int, int] = {}
@@ -128,6 +133,12 @@ def walk(
         if node is not None and id(node) not in above:
             above[id(node)] = 0
             push(queue, (-number_of(node), id(node), node))
+    if threads := backward_threads():
+        threads.catch_up()
+        numbers = [-negative for negative, _, _ in queue]
+        places = threads.positions_of_alike(numbers) if heads_are_alike else map(threads.latest, numbers)
+        queue = sorted((-place, identity, node) for place, (_, identity, node) in zip(places, queue))
+        most = int(most * threads.nodes_per_main_node())
     deepest = 0
     while queue and len(nodes) < most and not result.capped:
         negative, identity, node = queue[0]
@@ -139,7 +150,7 @@ def walk(
             break
         pop(queue)
         nodes.append(node)
-        numbers.append(-negative)
+        positions.append(-negative)
         if _KEY not in (metadata := node.metadata):
             fresh.append(metadata)
             depth += 1
@@ -156,15 +167,18 @@ def walk(
                 above[identity] = depth
                 if type(child) is leaf_type:
                     result.leaves.append((-negative, child))
-                else:
+                elif threads is None:
                     push(queue, (-number_of(child), identity, child))
+                else:
+                    push(queue, (-threads.latest(number_of(child), -negative), identity, child))
 
+    result.numbers = positions if threads is None else list(map(number_of, nodes))
     result.kinds = set(map(type, nodes))
     result.stopped = bool(queue) and not result.capped
     left = [node for _, _, node in sorted(queue, reverse=True) if _KEY not in node.metadata]
     if len(left) > _SHALLOW and result.capped:
         _brace(nodes[-_BRACED_NODES:], left)
-    result.chained = bool(queue) or len(fresh) < len(nodes) or (bool(numbers) and numbers[-1] < born_after)
+    result.chained = bool(queue) or len(fresh) < len(nodes) or (bool(positions) and positions[-1] < born_after)
     if (fresh or left) and (result.chained or mark_whole):
         depth = deepest + len(left)
         mark = result.mark = (
@@ -223,6 +237,7 @@ def walk_if_new(loss: Tensor, born_after: int, most_marked: int, ends_suffice: b
         if is_wanted_end or age >= mark_due or depth > shallow:
             mark_due = age + stride
             fresh.append(node.metadata)
+    result.positions = numbers
     result.leaves, result.is_sampled = [(newest, leaf) for leaf in leaves], len(fresh) < len(numbers)
     if fresh:
         mark = result.mark = _depth_budget.mark_for_whole(max(depths))

@@ -23,6 +23,8 @@ class Resident:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._text, self._figures = b"", (0, 0, 0)
+        self.not_data = 0
+        """The size of all other mappings at the last reading. It changes whenever shared memory is mapped."""
         try:
             # A tenth of psutil's cost, on a path that runs every batch.
             self._statm: int | None = os.open("/proc/self/statm", os.O_RDONLY)
@@ -34,7 +36,8 @@ class Resident:
             rss = self._process.memory_info().rss
             self._figures = rss, rss, rss
         elif (text := os.pread(self._statm, _STATM_BYTES, 0)) != self._text:
-            _, pages, shared, _, _, data, _ = text.split()
+            size, pages, shared, _, _, data, _ = text.split()
+            self.not_data = (int(size) - int(data)) * mmap.PAGESIZE
             rss = int(pages) * mmap.PAGESIZE
             self._text, self._figures = text, (rss, rss - int(shared) * mmap.PAGESIZE, int(data) * mmap.PAGESIZE)
         return self._figures

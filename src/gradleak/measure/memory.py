@@ -8,36 +8,17 @@ import torch
 
 from gradleak.clock import Clock
 from gradleak.faults import Faults
-from gradleak.measure.nvml import Nvml
+from gradleak.measure.cards import Cards
+from gradleak.measure.excursion import START_UP_SAMPLES, Excursion
+from gradleak.measure.host_share import HostShare
 from gradleak.measure.pacing import Paced
 from gradleak.measure.reading import Reading
 from gradleak.measure.sensors import Sensors
+from gradleak.measure.shared import SharedMemory
 
-# A peak set this early belongs to start-up: loading data, or a search for the batch size.
-_START_UP_SAMPLES = 2
 _SAMPLES_PER_PEAK = 16
 _CLIMBING_RATE = 768
 _READINGS_PER_TREND = 20
-
-
-class _Excursion:
-    """How far a step climbs above the level at its end, learnt from a peak counter that is never reset."""
-
-    def __init__(self) -> None:
-        self.bytes = self._highest = 0.0
-        self._peak: float | None = None
-
-    def see(self, level: float, peak: float | None) -> None:
-        if level > self._highest:
-            self._highest = level
-        if peak is None:
-            return
-        # Measured from the highest level since the last look: what a holder has just released is no excursion.
-        if self._peak is not None and peak != self._peak:
-            self.bytes = peak - self._highest
-        # A level that has climbed since leaves less under the same peak.
-        self.bytes = max(0.0, min(self.bytes, peak - level))
-        self._peak, self._highest = peak, level
 
 
 class Memory:
@@ -49,22 +30,24 @@ class Memory:
         self._resident = sensors.resident
         self._heap = Paced(sensors.heap, longest_cheap_wait, clock)
         self._python = Paced(sensors.python_bytes, longest_cheap_wait, clock)
+        self._shared = SharedMemory(sensors.shared_bytes, clock)
+        self._host_excursion, self._host_share = Excursion(), HostShare(sensors.local_ranks)
+        self.cards = Cards(sensors, clock, faults, longest_cheap_wait)
         self.use(device)
-        self._nvml: Nvml | None = None
-        self._device_wide: Paced[None] | None = None
-        self._gpu_capacity: int | None = None
-        self._gpu_unclaimed = 0.0
-        self._host_excursion, self._gpu_excursion = _Excursion(), _Excursion()
         self._samples = 0
-        self._peak_due = _START_UP_SAMPLES
+        self._peak_due = START_UP_SAMPLES
         self._heap_climbs = self._python_climbs = False
-        self._gpu_figures: dict[str, int] | None = None
         self._last_python = self._highest_heap = 0, 0
         self._sample: dict[str, float] = {}
 
+    @property
+    def device(self) -> str:
+        """The accelerator that is watched, or "cpu". Of several, the one that its growth will fill first."""
+        return self.cards.worst_device() or self._device
+
     def use(self, device: torch.device) -> None:
-        """Call it before any sample of an accelerator has been taken."""
-        self.device, self._allocator = str(device), self._sensors.allocator(device)
+        self._device = str(device)
+        self.cards.add(device)
 
     def read(self, step_seconds: float, logged: bool, is_review: bool = False, steps: int = 1) -> dict[str, float]:
         """Bytes by measure, `steps` after the last call. What cannot be measured, or is not due, is left out."""
@@ -72,6 +55,10 @@ class Memory:
         sample = self._sample = {}
         run = self._faults.run
         run("reading host memory", self._read_resident)
+        if self._shared.has_moved(self._resident.not_data, steps):
+            run("reading shared memory", self._shared.read, step_seconds)
+            if self._shared.level or "shared" in sample:
+                sample["shared"] = self._shared.level
         if self._heap.is_due(steps, logged or is_review) and (
             heap := run("reading the heap", self._heap.read, step_seconds)
         ):
@@ -82,48 +69,48 @@ class Memory:
         ):
             sample["python"] = python
             self._pace_python(python)
-        if self._allocator is not None:
-            run("reading GPU memory", self._read_allocator)
-        if self._device_wide is not None and self._device_wide.is_due(steps, logged):
-            run("reading NVML", self._device_wide.read, step_seconds)
+        self.cards.read(sample, self._samples, step_seconds, logged)
         return sample
 
     def levels(self) -> dict[str, float]:
         """Only the sensors of every step. A fault is left to the caller."""
         self._sample = {}
         self._read_resident()
-        if self._allocator is not None:
-            self._read_allocator()
+        self.cards.read_levels(self._sample)
         return self._sample
 
     def longest_gap(self, is_steady: bool) -> float:
         """The steps that may pass until the next sample. Only in a steady run may a flat sensor be read late."""
         heap = self._heap.steps_until_due if self._heap_climbs or not is_steady else math.inf
-        return min(heap, self._python.steps_until_due) if self._python_climbs or not is_steady else heap
+        python = self._python.steps_until_due if self._python_climbs or not is_steady else math.inf
+        return min(heap, python, self._shared.longest_gap, self.cards.longest_gap())
 
     def last_readings(self) -> list[Reading]:
         """Of the sensors that are read on every step."""
-        gpu = [] if self._allocator is None else [(self._allocator.read, self._gpu_figures)]
-        return [*gpu, self._resident.last_reading()]
+        return [*self.cards.last_readings(), self._resident.last_reading()]
 
     def recount_python(self) -> None:
         """Have the next sample count Python's objects, as the monitor has just made some."""
         self._python.hurry()
 
-    def headroom(self, on_gpu: bool) -> float | None:
-        """Bytes that are free above a step's peak, or None where that is unknown."""
-        if not on_gpu:
-            free = self._faults.run("reading the host's capacity", self._sensors.free_host_bytes)
-            return None if free is None else max(0.0, free - self._host_excursion.bytes)
-        if not self._gpu_capacity or "gpu_allocated" not in self._sample:
-            return None
-        capacity = min(self._gpu_capacity, self._gpu_unclaimed or self._gpu_capacity)
-        return max(0.0, capacity - self._sample["gpu_allocated"] - self._gpu_excursion.bytes)
+    def headroom(self, on_gpu: bool, measure: str = "") -> float | None:
+        """How many bytes this process can still gain before a step's peak no longer fits. None if that is unknown."""
+        if on_gpu:
+            return self._faults.run("reading the GPU's capacity", self.cards.headroom)
+        return self._faults.run("reading the host's capacity", self._host_headroom, measure)
+
+    def _host_headroom(self, measure: str) -> float:
+        free = self._sensors.free_host_bytes()
+        share = self._host_share.of(free, self._sample.get("anonymous", 0) + self._shared.level)
+        headroom = share * free - self._host_excursion.bytes
+        if measure == "shared" and self._shared.is_mostly_files:
+            in_folder = self._sensors.free_shared_bytes()
+            headroom = headroom if in_folder is None else min(headroom, share * in_folder)
+        return max(0.0, headroom)
 
     def close(self) -> None:
         self._resident.close()
-        if self._nvml is not None:
-            self._nvml.close()
+        self.cards.close()
 
     def _pace_heap(self, level: int) -> None:
         """A heap that climbs must be read often enough to show a trend. That costs the logarithm of the steps."""
@@ -151,22 +138,5 @@ class Memory:
         if is_due := self._samples >= self._peak_due:
             self._peak_due = self._samples + _SAMPLES_PER_PEAK
         self._host_excursion.see(rss, self._sensors.peak_rss() if is_due else None)
-
-    def _read_allocator(self) -> None:
-        assert self._allocator is not None
-        figures = self._gpu_figures = self._allocator.read()
-        self._sample.update(figures)
-        if "gpu_peak" in figures and self._samples >= _START_UP_SAMPLES:
-            self._gpu_excursion.see(figures["gpu_allocated"], figures["gpu_peak"])
-        if figures and self._gpu_capacity is None:
-            self._gpu_capacity = self._allocator.capacity() or 0
-            if uuid := self._allocator.uuid():
-                self._nvml = self._sensors.nvml(uuid)
-                self._device_wide = Paced(self._read_nvml, self._wait, self._clock)
-
-    def _read_nvml(self) -> None:
-        if self._nvml is not None and (reading := self._nvml.read()):
-            self._sample["gpu_nvml"] = reading.used
-            if "gpu_reserved" in self._sample:
-                # The most ever on offer, so that another job's growth cannot spend this run's budget.
-                self._gpu_unclaimed = max(self._gpu_unclaimed, reading.free + self._sample["gpu_reserved"])
+        if self._shared.level:
+            self._sample["shared"] = self._shared.level

@@ -1,8 +1,9 @@
-"""Device-wide GPU memory from NVML. It includes other jobs, so it is charted and never halts a run."""
+"""GPU memory from NVML: that of the whole card, other jobs included, and this process's own part."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any, NamedTuple
 
 import pynvml
@@ -30,6 +31,7 @@ class Nvml:
         self._handle: Any = None
         self._version = pynvml.nvmlMemory_v2
         self._started = self._closed = False
+        self._lists_processes = True
 
     def read(self) -> DeviceWide | None:
         """The device's memory, or None where it is not offered. Any other NVML error is raised once."""
@@ -47,6 +49,20 @@ class Nvml:
                 return None
             raise
         return DeviceWide(info.used, info.free)
+
+    def own_bytes(self) -> int | None:
+        """What this process holds on the card, or None where that cannot be told. It can take milliseconds."""
+        if self._closed or self._handle is None or not self._lists_processes:
+            return None
+        try:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        except Exception as error:  # An old driver gives an error that is no NVMLError.
+            # A process that starts during the call makes the list too long for its buffer.
+            self._lists_processes = getattr(error, "value", None) == pynvml.NVML_ERROR_INSUFFICIENT_SIZE
+            return None
+        # In a container NVML gives the host's numbers. This process has a context, so a lone one must be it.
+        own = [one for one in processes if one.pid == os.getpid() or len(processes) == 1]
+        return own[0].usedGpuMemory if own else None
 
     def close(self) -> None:
         if self._started and not self._closed:

@@ -19,10 +19,16 @@ _AFFORDABLE_SECONDS = _CREDIT_SECONDS / 10
 
 
 class Paced(Generic[_T]):
-    """mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one."""
+    """mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one.
 
-    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int, clock: Clock) -> None:
+    Args:
+        is_erratic: One slow reading says nothing about the next, as when the first one starts a library.
+    """
+
+    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int, clock: Clock, is_erratic: bool = False) -> None:
         self._read, self._clock = read, clock
+        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
+        self._is_erratic = is_erratic or sys.platform == "win32"
         self.longest_cheap_wait = longest_cheap_wait
         self._wait = 0
         self._is_cheap = True
@@ -49,8 +55,7 @@ class Paced(Generic[_T]):
         start = self._clock.cpu()
         value = self._read()
         spent = self._clock.cpu() - start
-        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
-        cost, self._last_cost = min(spent, self._last_cost) if sys.platform == "win32" else spent, spent
+        cost, self._last_cost = min(spent, self._last_cost) if self._is_erratic else spent, spent
         self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))
         self._is_cheap = cost < _CHEAP_SECONDS
         if not self._is_cheap and cost < min(_AFFORDABLE_SECONDS, self._credit):

@@ -7,7 +7,7 @@ from typing import Callable
 
 import torch
 
-from gradleak.measure import capacity, gpu, host
+from gradleak.measure import capacity, descriptors, gpu, host, host_share, shared
 from gradleak.measure.nvml import Nvml
 from gradleak.measure.workers import Workers, read_workers
 
@@ -21,6 +21,10 @@ class Sensors:
     python_bytes: Callable[[], int | None] = host.python_bytes
     peak_rss: Callable[[], int] = host.peak_rss
     free_host_bytes: Callable[[], int] = capacity.free_host_bytes
+    shared_bytes: Callable[[], shared.Shared] = shared.read_shared
+    free_shared_bytes: Callable[[], int | None] = descriptors.free_shared_memory
+    local_ranks: Callable[[], int] = host_share.local_ranks
     workers: Callable[[], Workers | None] = read_workers
     allocator: Callable[[torch.device], gpu.Allocator | None] = gpu.allocator_for
+    started_cards: Callable[[], list[torch.device]] = gpu.started_cards
     nvml: Callable[[str], Nvml] = Nvml

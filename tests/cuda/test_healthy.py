@@ -1,0 +1,92 @@
+"""Healthy runs stay quiet, and cost the device nothing."""
+
+import random
+
+import pytest
+import torch
+from card import MIB, Job, apart, block, fit, stand_in, stand_in_only, take_from_the_driver, watched
+from test_backward_thread import Recomputed
+from test_halts import PeakLogger
+
+
+class VaryingShapes(Job):
+    def on_after_batch_transfer(self, batch, _):
+        return batch.repeat(random.randint(1, 64), 1)
+
+
+class EmptiesTheCache(VaryingShapes):
+    def on_train_batch_start(self, *_):
+        torch.cuda.empty_cache()
+
+
+class FillsABuffer(Job):
+    """Half of the card, by step 240."""
+
+    def after(self, loss, hidden):
+        self.kept.append(block(2))
+        del self.kept[:-240]
+
+
+class FillsABufferInAFullCache(FillsABuffer):
+    """The whole card is reserved, and the peak counter says nothing."""
+
+    def on_fit_start(self):
+        block(torch.cuda.mem_get_info()[0] // MIB - 30)
+
+    def user_callbacks(self):
+        return [PeakLogger()]
+
+
+class FillsABufferBetweenActivations(Job):
+    def after(self, loss, hidden):
+        activations = [block(random.randint(12, 60)) for _ in range(3)]
+        self.kept += [block(2)] * (self.global_step < 100)
+        del activations
+
+
+class LoadsKernels(Job):
+    def after(self, loss, hidden):
+        if self.global_step in (0, 1, 2, 3, 5, 8, 50, 400):
+            take_from_the_driver(40 * MIB)
+
+
+class BesideAGrowingJob(Job):
+    def after(self, loss, hidden):
+        stand_in("others").value = min(self.global_step, 850) * MIB
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        VaryingShapes,
+        EmptiesTheCache,
+        FillsABuffer,
+        FillsABufferInAFullCache,
+        FillsABufferBetweenActivations,
+        LoadsKernels,
+        pytest.param(BesideAGrowingJob, marks=stand_in_only),
+    ],
+)
+def test_a_healthy_run_stays_quiet(job):
+    report = watched(job, 1000, on_leak="stop").report
+    assert (report.steps, report.halted, report.findings) == (1000, False, []), str(report)
+
+
+def count_calls(job, monitor):
+    fit(job, 300, monitor)
+    return stand_in("waits").value, stand_in("contexts").value
+
+
+@stand_in_only
+@pytest.mark.parametrize("job", [Job, Recomputed, FillsABuffer])
+def test_watching_never_waits_for_the_device_and_starts_no_context(job):
+    assert apart(count_calls, job, {}, cards=2) == apart(count_calls, job, None, cards=2)
+
+
+class LooksAtTheHistory(VaryingShapes):
+    def after(self, loss, hidden):
+        assert not torch._C._cuda_isHistoryEnabled()
+
+
+def test_a_run_that_does_not_grow_is_never_recorded():
+    assert watched(LooksAtTheHistory, 300).report.steps == 300
