@@ -12,7 +12,13 @@ from gradleak.locate.lines import Line, Origin
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _ADDS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "write", "[]="})
 _EMPTIES = frozenset({"clear", "reset", "pop", "popleft", "popitem", "del []"})
-_ITEM_OPERATIONS = {"STORE_SUBSCR": "[]=", "STORE_SLICE": "[]=", "DELETE_SUBSCR": "del []"}
+_OPERATIONS = {
+    "RETURN_VALUE": "return",
+    "FOR_ITER": "for",
+    "STORE_SUBSCR": "[]=",
+    "STORE_SLICE": "[]=",
+    "DELETE_SUBSCR": "del []",
+}
 _MOST_FUNCTIONS = 200
 
 
@@ -22,7 +28,7 @@ class Mention(NamedTuple):
     code: CodeType
     line: Line
     words: set[str]
-    """Its variables, attributes, strings and keywords."""
+    """Its variables, attributes, strings and keywords, and those of `_OPERATIONS` that it does."""
     assigned: set[str]
     """The variables and attributes that it assigns or deletes."""
 
@@ -45,13 +51,16 @@ def with_inner(codes: Iterable[CodeType]) -> list[CodeType]:
 
 def lines_of(code: CodeType) -> list[Mention]:
     starts, lines = dict(dis.findlinestarts(code)), dict[int, Mention]()
-    number = code.co_firstlineno
+    number, before = code.co_firstlineno, ""
     for step in dis.get_instructions(code):
         number = starts.get(step.offset) or number
         line = lines.setdefault(number, Mention(code, Line(code.co_filename, number), set(), set()))
         value = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
         words = [] if step.opname.startswith("COMPARE") else list(_words(value))
-        line.words.update(words, filter(None, [_ITEM_OPERATIONS.get(step.opname)]))
+        line.words.update(words)
+        if step.opname in _OPERATIONS and (step.opname, before) != ("RETURN_VALUE", "LOAD_CONST"):
+            line.words.add(_OPERATIONS[step.opname])
+        before = step.opname
         if step.opname.startswith(("STORE_", "DELETE_")):
             line.assigned.update(words)
     return list(lines.values())

@@ -46,7 +46,7 @@ class Recorder:
     """
     Args:
         probes: By the key of the holder that they look at.
-        with_births: Also note the line that makes each tensor and node, for those that no holder has.
+        with_births: Also note the line that makes each tensor, for those that no holder has.
     """
 
     def __init__(self, probes: Mapping[str, Sequence[Probe]], with_births: bool) -> None:
@@ -92,6 +92,7 @@ class Recorder:
         for key, probe in self._probes:
             if gain := probe.look(frame, self._step_began):
                 self._note_store(key, gain, frame)
+        self._note_nodes(frame)
         if self._with_births:
             self._note_births(frame)
 
@@ -162,6 +163,8 @@ class Recorder:
             found = walk(losses, cap=WEIGHING_CAP, oldest=oldest, most=_MOST_NODES_WALKED)
         self.tracer.events_left -= len(found.numbers)
         reached, newest = set(found.numbers), max(found.numbers, default=0)
+        for origin in filter(None, set(map(self.trace.origin_of_node, reached))):
+            self.trace.lines_on_loss.update((origin.line, *origin.above))
         for store, node, _, next_node, step, call in self._kept:
             store.was_checked |= not found.capped and len(found.numbers) < _MOST_NODES_WALKED
             if node in reached:
@@ -171,14 +174,15 @@ class Recorder:
             if store.is_passed_in and call is not None and call.first_node is not None:
                 store.is_passed_in = not any(call.first_node <= number < call.last_node for number in reached)
 
+    def _note_nodes(self, frame: FrameType | None) -> None:
+        if (next_node := torch_private.next_sequence_number()) != self._next_node:
+            if len(self.trace.node_numbers) < _MOST_RECORDED:
+                self.trace.node_numbers[-1:] = [self._next_node, next_node]
+                self.trace.node_origins.append(self._origin(frame))
+            self._next_node = next_node
+
     def _note_births(self, frame: FrameType | None) -> None:
         trace, origin = self.trace, None
-        if (next_node := torch_private.next_sequence_number()) != self._next_node:
-            origin = self._origin(frame)
-            if len(trace.node_numbers) < _MOST_RECORDED:
-                trace.node_numbers[-1:] = [self._next_node, next_node]
-                trace.node_origins.append(origin)
-            self._next_node = next_node
         # What was made last stands at the end of the collector's youngest generation.
         young = gc.get_objects(0)
         self.tracer.events_left -= 1 + len(young) // _OBJECTS_PER_EVENT

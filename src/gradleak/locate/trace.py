@@ -56,6 +56,8 @@ class Trace:
     node_numbers: list[int] = field(default_factory=list)
     node_origins: list[Origin | None] = field(default_factory=list)
     """The line that made the nodes from each of `node_numbers` up to the next."""
+    lines_on_loss: set[Line] = field(default_factory=set)
+    """Those that made a node of a loss, and their callers."""
     tensors: dict[int, tuple[weakref.ref[Tensor], Origin]] = field(default_factory=dict)
     """The tensors that were made, by identity."""
 

@@ -118,12 +118,17 @@ def _detach_fix(holder: Holder) -> str:
 
 
 def _is_read_back(holder: Holder, seen: Seen) -> bool:
-    """Whether a line other than the store used the holder's name while the step was traced."""
-    name = next((one.name for one in holder.places[0].ancestry() if one.name), None)
-    if name is None or seen.trace is None or seen.origin is None:
+    """Whether a traced line that uses the holder's name builds a part of the loss, or hands on what it has read."""
+    name, trace = next((one.name for one in holder.places[0].ancestry() if one.name), None), seen.trace
+    if name is None or trace is None or seen.origin is None:
         return True
-    found = by_name.mentions(seen.trace.lines_run, name)
-    return any(seen.trace.has_run(one) and one.line != seen.origin.line and name not in one.assigned for one in found)
+    with_nodes = {line for origin in trace.node_origins if origin for line in (origin.line, *origin.above)}
+    for one in by_name.mentions(trace.lines_run, name):
+        if trace.has_run(one) and one.line != seen.origin.line and name not in one.assigned:
+            hands_on = bool(one.assigned or one.words & {"return", "for"}) and "len" not in one.words
+            if one.line in trace.lines_on_loss or (hands_on and one.line not in with_nodes):
+                return True
+    return False
 
 
 def _library_advice(holder: Holder, seen: Seen) -> Advice:

@@ -16,7 +16,7 @@ from gradleak.heap.census import Census
 from gradleak.heap.reach import objects_in
 from gradleak.locate import by_name
 from gradleak.locate.distributions import library_note
-from gradleak.locate.lines import located
+from gradleak.locate.lines import Line, located
 from gradleak.locate.trace import Trace
 from gradleak.report import units
 from gradleak.report.finding import DESCRIPTORS, HOST, SHARED_MEMORY, Finding
@@ -73,11 +73,11 @@ def holder_diagnosis(
         is_weighed=bool(cost and cost.spans_steps and torch_private.shows_saved_tensors()),
         host_rate=cost.host_bytes if cost else 0.0,
         doubt=doubt,
-        releaser=_releaser(holder, census, finding_line=origin and origin.line),
+        releaser=_releaser(holder, census, origin.line if origin else None),
     )
 
 
-def _releaser(holder: Holder, census: Census, finding_line: object) -> str | None:
+def _releaser(holder: Holder, census: Census, store: Line | None) -> str | None:
     """The one line that empties or replaces the holder, if its name shows only one."""
     name = next((one.name for one in holder.places[0].ancestry() if one.name), None)
     found = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from types import CodeType
 
 from torch import Tensor
 
@@ -60,15 +61,16 @@ def origin_of(holder: Holder, store: Store | None, census: Census) -> Origin | N
         # Another thread's store shows after whichever line of this one was running.
         if is_named or not _has_busy_threads():
             return store.origin
-    owners = (
-        kind for one in holder.places[0].ancestry() for kind in objects.lineage(type(one.obj)) if census.is_owned(kind)
-    )
-    nearest = [
-        *(one.__code__ for kind in owners for one in objects.methods_of(kind).values()),
-        *(one.code for one in census.running),
-    ]
+    nearest = code_near(holder, census)
     guesses = (by_name.storing_line(code, name) for name in names for code in (nearest, census.code.values()))
     return next(filter(None, guesses), store.origin._replace(is_certain=False) if store else None)
+
+
+def code_near(holder: Holder, census: Census) -> list[CodeType]:
+    """The methods of the holder's owners, and the running loop."""
+    kinds = (kind for one in holder.places[0].ancestry() for kind in objects.lineage(type(one.obj)))
+    methods = (one for kind in filter(census.is_owned, kinds) for one in objects.methods_of(kind).values())
+    return [*(one.__code__ for one in methods), *(one.code for one in census.running)]
 
 
 def _has_busy_threads() -> bool:

@@ -110,7 +110,7 @@ def way_out(holder: Holder, trace: Trace | None) -> str | None:
             if (name in direct or not direct.isdisjoint(code.co_names))
             and not name.startswith(("_", "on_"))
             and code.co_argcount - len(methods[name].__defaults__ or ()) == 1
-            and any(word in name for word in ("reset", "clear", "flush", "empty", "zero"))
+            and any(word in name for word in ("reset", "clear", "empty", "zero"))
         ]
         if found:
             return f"{place.parent.path}.{min(found, key=lambda name: name not in direct)}()"

@@ -1,0 +1,280 @@
+"""A fix rests on what the run showed. Each job applies its own word for word when `fixed`."""
+
+import collections
+import functools
+import io
+import logging.handlers
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support import Job, only, watch
+from torch.nn.utils import prune
+
+ADVICE = {}
+
+
+def advises(says, never="retain_graph", changes_weights=False):
+    def register(job):
+        ADVICE[job.__name__] = job, says, never, changes_weights
+        return job
+
+    return register
+
+
+@advises("at the end of each step, after backward, clear it", never="store value")
+class ReadBackInTheSameStep(Job):
+    def through(self, hidden):
+        self.kept.append(hidden.tanh())
+        return self.kept[-1] * 2
+
+    def on_train_batch_end(self, *_):
+        if self.fixed:
+            self.kept.clear()
+
+
+@advises("store value.item() for a number")
+class StoredAndUsedThroughItsVariable(Job):
+    def through(self, hidden):
+        mean = hidden.mean()
+        self.kept.append(mean.item() if self.fixed else mean)
+        return hidden - mean
+
+
+@advises("store value.item() for a number")
+class ReadBackOnlyForTheLog(Job):
+    def after(self, loss, hidden):
+        self.kept.append(loss.item() if self.fixed else loss)
+        recent = sum(self.kept[-5:]) / 5
+        self.log_dict({"recent": recent, "last": self.kept[-1], "count": float(len(self.kept))})
+
+
+@advises("replace it with its detach(). This changes the gradients", changes_weights=True)
+class ReadBackByTheNextStep(Job):
+    offset = 0.0
+
+    def through(self, hidden):
+        self.offset = self.offset + self.head.bias
+        return hidden + self.offset
+
+    def on_train_batch_end(self, *_):
+        if self.fixed:
+            self.offset = self.offset.detach()
+
+
+def with_taps(x, taps=[]):  # noqa: B006
+    taps.append(x.tanh())
+    return taps[-1]
+
+
+@advises("make the default of taps None", never="detach")
+class DefaultArgument(Job):
+    def through(self, hidden):
+        return with_taps(hidden, []) if self.fixed else with_taps(hidden)
+
+
+class Journal:
+    def __init__(self):
+        self.total = 0.0
+
+    def note(self, loss):
+        self.total = self.total + (loss.detach() if self.is_fixed else loss)
+        return loss
+
+
+@advises("detach() the value that goes into it", never="pass the value")
+class HelperThatReturnsItsArgument(Job):
+    def prepare(self):
+        self.journal = Journal()
+        self.journal.is_fixed = self.fixed
+
+    def training_step(self, batch, batch_idx):
+        return self.journal.note(self.loss_of(batch))
+
+
+@advises("pass the value's detach(), or its item() for a number", never="deque")
+class LogRecords(Job):
+    def prepare(self):
+        self.logbook = logging.Logger("job")
+        self.logbook.addHandler(logging.handlers.MemoryHandler(10**6))
+
+    def after(self, loss, hidden):
+        self.logbook.info("loss %f", loss.item() if self.fixed else loss)
+
+
+@advises("skip the call while it is not done()", never="deque")
+class ExecutorBacklog(Job):
+    last = None
+
+    def on_train_start(self):
+        self.gate, self.pool = threading.Event(), ThreadPoolExecutor(1)
+
+    def after(self, loss, hidden):
+        if not (self.fixed and self.last and not self.last.done()):
+            self.last = self.pool.submit(lambda _: self.gate.wait(), hidden.detach())
+
+    def teardown(self, stage):
+        self.gate.set()
+
+
+class Workspace:
+    def __init__(self, fixed):
+        self.scratch = torch.ones(2**16)
+        weakref.finalize(self, int if fixed else self.release)
+
+    def release(self):
+        self.scratch = None
+
+
+@advises("pass weakref.finalize a plain function", never="deque")
+class Finalizers(Job):
+    def after(self, loss, hidden):
+        Workspace(self.fixed)
+
+
+@advises("let each thread end and join() it", never="deque")
+class LiveThreads(Job):
+    def on_train_start(self):
+        self.gate = threading.Event()
+
+    def after(self, loss, hidden):
+        wait = int if self.fixed else self.gate.wait
+        thread = threading.Thread(target=lambda _: wait(), args=(torch.ones(2**16),), daemon=True)
+        thread.start()
+        if self.fixed:
+            thread.join()
+
+    def teardown(self, stage):
+        self.gate.set()
+
+
+@advises("call prune.remove(module, name) before each round", never="handle")
+class Pruning(Job):
+    def on_train_batch_start(self, *_):
+        if self.fixed and self.global_step:
+            prune.remove(self.encoder, "weight")
+        prune.custom_from_mask(self.encoder, "weight", torch.ones(512, 16))
+
+
+@advises("with seek(0) and truncate()", never="deque")
+class TextStream(Job):
+    def prepare(self):
+        self.stream = io.StringIO()
+
+    def after(self, loss, hidden):
+        print("x" * 5000, file=self.stream)
+        if self.fixed:
+            self.stream.seek(0)
+            self.stream.truncate()
+
+
+@advises("give the cache a maxsize")
+class UnboundedCache(Job):
+    def prepare(self):
+        self.table = functools.lru_cache(8 if self.fixed else None)(lambda key: bytes(20_000))
+
+    def after(self, loss, hidden):
+        self.table(self.batches_seen)
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_the_fix_ends_the_leak_and_keeps_the_weights_unless_it_warns(name):
+    job, says, never, changes_weights = ADVICE[name]
+    leaky, mended = job(), job(fixed=True)
+    finding = only(watch(leaky, 70))
+    assert says in finding.fix, str(finding)
+    assert never not in finding.fix
+    assert not watch(mended, 70).findings
+    assert torch.equal(leaky.head.bias, mended.head.bias) != changes_weights
+
+
+LIBRARY = """
+class Scorer:
+    def __init__(self):
+        self._scores = []
+
+    def __call__(self, value):
+        self._scores.append(value.detach().clone())
+
+    def {method}(self):
+        self._scores = []
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "fix"), [("reset", "call pl_module.scorer.reset()"), ("_forget", "try a later release than scorers 1.2")]
+)
+def test_a_librarys_holder_gets_its_own_way_out_or_its_version(method, fix, monkeypatch):
+    site = Path("site-packages").resolve()
+    (info := site / "scorers-1.2.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: scorers\nVersion: 1.2\n")
+    (info / "RECORD").write_text("scoring.py,,\n")
+    (site / "scoring.py").write_text(LIBRARY.format(method=method))
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.delitem(sys.modules, "scoring", raising=False)
+
+    class Scores(Job):
+        def prepare(self):
+            self.scorer = __import__("scoring").Scorer()
+
+        def after(self, loss, hidden):
+            self.scorer(hidden)
+            if self.fixed:
+                self.scorer.reset()
+
+    finding = only(watch(Scores(), 30))
+    assert (finding.fix.startswith(fix), finding.callers[0].endswith("self.scorer(hidden)")) == (True, True)
+    assert "scorers 1.2" in " ".join(finding.notes)
+    assert method != "reset" or not watch(Scores(fixed=True), 30).findings
+
+
+@pytest.mark.parametrize(
+    "bounded", [functools.lru_cache(10**9)(lambda key: bytes(20_000)), collections.deque(maxlen=10**9)]
+)
+def test_a_bound_that_will_not_fit_is_to_be_lowered(bounded):
+    class Fills(Job):
+        def prepare(self):
+            self.bounded = bounded
+
+        def after(self, loss, hidden):
+            bounded(self.batches_seen) if callable(bounded) else bounded.append(bytes(20_000))
+
+    assert only(watch(Fills(), 30)).fix.startswith("lower ")
+
+
+def test_a_table_is_one_holder_of_what_it_really_holds():
+    pandas = pytest.importorskip("pandas")
+
+    class Tabulates(Job):
+        table = None
+
+        def after(self, loss, hidden):
+            self.table = pandas.concat([self.table, pandas.DataFrame(hidden.detach().numpy()[:8])])
+
+    finding = only(watch(Tabulates(), 30))
+    assert finding.chain == ("pl_module.table", "a growing DataFrame")
+    assert finding.bytes_per_step == pytest.approx(8 * 512 * 4, rel=0.1)
+
+
+def test_two_leaks_through_one_helper_each_get_their_own_line():
+    class Other(Journal):
+        pass
+
+    class Both(Job):
+        def prepare(self):
+            self.first, self.second = Journal(), Other()
+            self.first.is_fixed = self.second.is_fixed = False
+
+        def after(self, loss, hidden):
+            self.first.note(loss)
+            self.second.note(hidden.sum())
+
+    callers = {one.culprit: one.callers[0].partition("    ")[2] for one in watch(Both(), 30).findings}
+    assert callers == {
+        "pl_module.first.total": "self.first.note(loss)",
+        "pl_module.second.total": "self.second.note(hidden.sum())",
+    }
