@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test lint bench check-install
+.PHONY: demo test test-cuda lint bench check-install
 
 demo: $(READY)
 	$(BIN)/gradleak demo
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# On a real card if there is one, and else on the stand-in. The first run downloads several GB.
+test-cuda: $(CUDA_VENV)/bin/pytest
+	tests/cuda/all $(CUDA_VENV) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -28,3 +33,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
 	touch $@
+
+$(CUDA_VENV)/bin/pytest:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --requirement tests/cuda/requirements.txt --editable .

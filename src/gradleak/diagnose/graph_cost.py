@@ -50,8 +50,8 @@ class GraphCost:
 def graph_cost(heads: Sequence[Tensor], timeline: Timeline, counted: Set[int] = frozenset()) -> GraphCost:
     """Weigh the last few steps of what `heads` keep alive, leaving out the storages that are already `counted`."""
     most = min(_MOST_NODES, max(200, _STEPS_WALKED * timeline.busiest_recent_step()))
-    found = walk(heads, cap=WEIGHING_CAP, oldest=timeline.first_number, most=most)
-    births = [timeline.step_of(number) for number in found.numbers]
+    found = walk(heads, cap=WEIGHING_CAP, oldest=timeline.first_number, most=most, heads_are_alike=True)
+    births = [timeline.step_of(position) for position in found.positions]
     steps = sorted(set(births), reverse=True)
     if len(steps) < 3:
         return GraphCost(nodes=len(births), capped=found.capped or most == len(births) == _MOST_NODES)
@@ -77,7 +77,9 @@ def graph_cost(heads: Sequence[Tensor], timeline: Timeline, counted: Set[int] = 
 def _held(heads: Sequence[Tensor], found: Walk, births: list[int], timeline: Timeline) -> list[tuple[int, Tensor, str]]:
     """Newest first, so that the newest step takes what all steps share, such as the weights."""
     shapes = Shapes()
-    held = [(timeline.step_of(number), leaf.variable, "") for number, leaf in found.leaves]
+    held = [(timeline.step_of(position), leaf.variable, "") for position, leaf in found.leaves]
+    # A leaf that a step makes for itself, as a reentrant checkpoint does, keeps its gradient too.
+    held += [(birth, grad, "") for birth, leaf, _ in held if (grad := torch_private.grad_of(leaf)) is not None]
     birth_of = dict(zip(map(id, found.nodes), births))
     if not found.capped:
         held += [(birth_of.get(id(torch_private.node_of(head)), 0), head, "") for head in heads]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.detect.timeline import Timeline
+from gradleak.graph.threads import earliest_position, latest_position
 from gradleak.graph.walk import WEIGHING_CAP, walk
 from gradleak.heap.census import Census
 from gradleak.heap.objects import Shapes
@@ -48,7 +49,7 @@ class Cycle:
 
 def birth_step(ctx: Node, timeline: Timeline) -> int:
     """0 for a `ctx` that is in no graph, or that was made before the run."""
-    return timeline.step_of(torch_private.sequence_number(ctx)) if torch_private.is_in_graph(ctx) else 0
+    return timeline.step_of(latest_position(ctx)) if torch_private.is_in_graph(ctx) else 0
 
 
 def find_cycles(contexts: Iterable[tuple[Node, int]]) -> list[Cycle]:
@@ -98,8 +99,7 @@ def _is_whole(tensor: Tensor, ctx: Node) -> bool:
 
 def leads_to(tensor: Tensor, target: Node) -> bool:
     node = torch_private.node_of(tensor)
-    number = torch_private.sequence_number(target)
-    if node is None or torch_private.sequence_number(node) < number:
+    if node is None or latest_position(node) < earliest_position(target):
         return False
     return node is target or bool(_reached([node], [target]))
 
@@ -107,7 +107,7 @@ def leads_to(tensor: Tensor, target: Node) -> bool:
 def _reached(heads: Sequence[Tensor | Node], targets: Sequence[Node], if_capped: bool = False) -> set[int]:
     """The identities of the `targets` that a backward from `heads` would pass through."""
     numbers = {id(target): torch_private.sequence_number(target) for target in targets}
-    found = walk(heads, cap=WEIGHING_CAP, oldest=min(numbers.values()))
+    found = walk(heads, cap=WEIGHING_CAP, oldest=min(map(earliest_position, targets)))
     if found.capped and if_capped:
         return set(numbers)
     present = set(map(id, found.nodes))
@@ -135,7 +135,7 @@ def beyond_every_tensor(cycles: list[Cycle]) -> list[Cycle]:
     waiting = [cycle for cycle in cycles if not torch_private.backward_has_freed(cycle.ctx)]
     if not waiting:
         return done
-    shapes, oldest = Shapes(), min(torch_private.sequence_number(cycle.ctx) for cycle in waiting)
+    shapes, oldest = Shapes(), min(earliest_position(cycle.ctx) for cycle in waiting)
     found = of_types(gc.get_objects(), {*map(id, torch_private.context_classes()), *tensor_type_ids()})
     contexts = list(filter(torch_private.is_context, found))
     tensors = [one for one in found if not torch_private.is_context(one)]

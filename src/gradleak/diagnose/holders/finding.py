@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections import Counter
 
 from gradleak import torch_private
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
@@ -14,6 +15,7 @@ from gradleak.diagnose.suspect import Diagnosis
 from gradleak.heap import objects
 from gradleak.heap.census import Census
 from gradleak.heap.reach import objects_in
+from gradleak.heap.sizes import storages_of
 from gradleak.locate import by_name
 from gradleak.locate.distributions import library_note
 from gradleak.locate.lines import Line, located
@@ -36,7 +38,7 @@ def holder_diagnosis(
         if cost
         else (rate.gpu_bytes, rate.host_bytes)
     )
-    device = (census.sizer.gpu or (cost and cost.gpu) or "cpu") if gpu_bytes > 0 else "cpu"
+    device = (_card_of(holder) or (cost and cost.gpu) or census.sizer.gpu or "cpu") if gpu_bytes > 0 else "cpu"
     size = host_bytes if device == "cpu" else gpu_bytes
     when = " during validation" if holder.phase == "validation" else ""
     if cost is not None:
@@ -80,10 +82,10 @@ def holder_diagnosis(
 def _releaser(holder: Holder, census: Census, store: Line | None) -> str | None:
     """The one line that empties or replaces the holder, if its name shows only one."""
     name = next((one.name for one in holder.places[0].ancestry() if one.name), None)
-    found = (
-        {one.line for one in by_name.releasing_lines(census.code.values(), name)} - {finding_line} if name else set()
-    )
-    return found.pop().location if len(found) == 1 else None
+    for code in (code_near(holder, census), census.code.values()) if name else ():
+        if found := {one.line for one in by_name.releasing_lines(code, str(name)) if one.line != store}:
+            return found.pop().location if len(found) == 1 else None
+    return None
 
 
 def _state_name(holder: Holder) -> list[str]:
@@ -134,3 +136,12 @@ def _context(holder: Holder, census: Census) -> list[str]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         notes.append(f"The figures include {others[0]}{more}, with the same cause.")
     return notes
+
+
+def _card_of(holder: Holder) -> str | None:
+    """The one with most of its bytes, as the process may use several."""
+    sizes: Counter[str] = Counter()
+    for tensor in holder.tensors:
+        for _, size, device in storages_of(tensor):
+            sizes[device] += size
+    return next((device for device, _ in sizes.most_common() if device != "cpu"), None)

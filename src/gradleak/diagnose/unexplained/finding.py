@@ -33,7 +33,7 @@ _BY_MEASURE = {
     "gpu_allocated": (
         "GPU tensors held outside Python",
         "That points to tensors which C++ holds: an extension's cache, or a graph that no Python object leads to.",
-        "call torch.cuda.memory._record_memory_history() and read a snapshot to see where they are allocated.",
+        "find what the tensor is handed to, such as an extension or a DLPack consumer, and have that release it.",
     ),
     "gpu_reserved": (
         "GPU fragmentation",

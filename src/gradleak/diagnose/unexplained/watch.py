@@ -12,6 +12,7 @@ from gradleak.diagnose.holders.changes import NetChanges
 from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.suspect import Suspect
 from gradleak.diagnose.unexplained.finding import no_holder_finding
+from gradleak.diagnose.unexplained.gpu import record_allocations, with_allocating_line
 from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.diagnose.unreachable.search import Search
 from gradleak.heap.census import Census
@@ -47,7 +48,7 @@ class Unexplained:
             note = f"{units.size(growth.rate)} a step of it outlives the frequent collections, and piles up."
             figures = {"bytes_per_step": growth.rate, "began_at": growth.since, "bytes_so_far": growth.total}
             return replace(review.garbage, notes=(note,), **figures)  # type: ignore[arg-type]
-        return finding
+        return with_allocating_line(finding, self._memory.cards) if measure == "gpu_allocated" else finding
 
     def findings(
         self, census: Census, review: Review, suspects: Sequence[Suspect], net_changes: NetChanges, verdict: Verdict
@@ -63,6 +64,8 @@ class Unexplained:
                 continue
             if net_changes.cover(growth, MEASURES[name].on_gpu):
                 continue
+            if name == "gpu_allocated":
+                record_allocations(self._memory.cards, growth, step)
             missing = MEASURES[name].least_total - growth.total
             due = max(growth.since + self._patience, step + missing / growth.rate)
             # A measure that is seldom read may still show what a holder of graphs added before it was full.
