@@ -9,7 +9,7 @@ from gradleak import torch_private
 from gradleak.diagnose.graph_cost import GraphCost, describe_cost
 from gradleak.diagnose.holders.advice import Seen, advice_for
 from gradleak.diagnose.holders.holder import Holder, is_metric
-from gradleak.diagnose.holders.origin import growing_parts, origin_of
+from gradleak.diagnose.holders.origin import code_near, growing_parts, origin_of
 from gradleak.diagnose.holders.plain.rule import doubt_about
 from gradleak.diagnose.suspect import Diagnosis
 from gradleak.heap import objects
