@@ -12,6 +12,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from support import Gate, Validated, batches, trainer_for
 
 from gradleak import LeakError, LeakMonitor
+from gradleak.integrations.distributed import StoreRanks
+from gradleak.integrations.lightning import ranks as ranks_module
 
 COLLECTIVES = ("all_reduce", "all_gather_object")
 
@@ -81,6 +83,9 @@ def main(strategy, mode, ranks, variant=""):
     if variant == "broken" and os.environ.get("LOCAL_RANK") == "1":
         del os.environ["GRADLEAK_STRICT"]
         sys.modules["gradleak.engine.step"].Engine.step = None
+    if "store" in variant:
+        # The route that NCCL takes.
+        ranks_module.distributed_ranks = StoreRanks
     monitor = LeakMonitor(on_leak=mode, patience=20)
     trainer = trainer_for(
         monitor,
@@ -102,7 +107,7 @@ def main(strategy, mode, ranks, variant=""):
     finally:
         if trainer.is_global_zero:
             Path("main.json").write_text(json.dumps(monitor.report.to_dict()))
-    if variant == "evaluate":
+    if "evaluate" in variant:
         trainer.validate(job)
 
 

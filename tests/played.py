@@ -19,6 +19,8 @@ BASE = 500 * MIB
 class Machine(Loop):
     """A host whose memory in use is `BASE + grown(step)`. `each_step(step)` may fill the objects in `holders`."""
 
+    local_ranks = 1
+
     def __init__(self, grown=lambda step: 0, free=4096 * MIB, epoch_length=math.inf, holders=None, each_step=id):
         self.grown, self.free, self.epoch_length = grown, free, epoch_length
         self.holders, self.each_step = holders or {}, each_step
@@ -27,15 +29,19 @@ class Machine(Loop):
     def heap(self):
         return BASE + int(self.grown(self.step))
 
+    def taken_by_others(self, step):
+        return 0
+
     def sensors(self):
         return Sensors(
             resident=_Resident(self),
             heap=self.heap,
             python_bytes=lambda: 50 * MIB,
             peak_rss=self.heap,
-            free_host_bytes=lambda: self.free - int(self.grown(self.step)),
+            free_host_bytes=lambda: self.free - int(self.grown(self.step) + self.taken_by_others(self.step)),
             workers=lambda: None,
             started_cards=list,
+            local_ranks=lambda: self.local_ranks,
         )
 
     def roots(self):

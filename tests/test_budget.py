@@ -9,7 +9,7 @@ from support import HIDDEN_BYTES, Hoarder, Job, Validated, batches, only, run_sc
 from test_healthy_runs import ClearedAtEpochEnd, OneLargeStair
 
 from gradleak import session
-from gradleak.measure import capacity
+from gradleak.measure import capacity, shared
 from gradleak.measure.sensors import Sensors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
@@ -135,6 +135,30 @@ def test_a_long_validation_is_halted_on_the_way():
     assert (report.halted, finding.phase, finding.culprit, job.training) == (True, "validation", "pl_module.kept", True)
     assert finding.bytes_per_step == pytest.approx(4 * MIB, rel=0.05)
     assert len(job.kept) < 30
+
+
+class KeepsShared(Job):
+    """Never touches it, so it is not even resident."""
+
+    def after(self, loss, hidden):
+        self.kept.append(torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(MIB)))
+
+
+@linux_only
+@pytest.mark.parametrize("limit", ["free_host_bytes", "free_shared_bytes"])
+def test_shared_memory_is_halted_before_the_host_or_its_folder_is_full(monkeypatch, limit):
+    job = KeepsShared()
+    monkeypatch.setattr(session, "Sensors", partial(Sensors, **{limit: lambda: (50 - len(job.kept)) * MIB}))
+    finding = only(watch(job, patience=100, on_leak="stop"))
+    assert (finding.culprit, finding.confirmed) == ("pl_module.kept", True)
+    assert 30 <= finding.step < 50
+
+
+def test_only_mappings_that_take_memory_count_as_shared(tmp_path):
+    names = ("/dev/shm/torch_1_2_0 (deleted)", "/dev/shm/torch_1_2_1", "/memfd:x (deleted)", "/dev/shm/a.npy", "/a.npy")
+    (tmp_path / "maps").write_text("".join(f"1000-3000 rw-s 00000000 00:19 7      {name}\n" for name in names))
+    assert shared.read_shared(tmp_path / "maps").files == 2 * 0x2000
+    assert shared.read_shared(tmp_path / "maps").others >= 0x2000
 
 
 @linux_only

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from mechanisms import CarriedState, LossList
 from support import Cyclic, Job, SteadyClock, events, reachable, series, watch
 from test_ways_to_train import Lbfgs, RawBackward, TwoOptimizers
@@ -32,6 +33,37 @@ def test_a_halted_run_shows_every_batch_and_the_diagnosis():
     text = events(FOLDER).Tensors("gradleak/report/text_summary")[-1].tensor_proto.string_val[0].decode()
     assert "ctx.gate" in text
     assert all(line.startswith("    ") for line in text.splitlines())
+
+
+class Remote(Logger):
+    name, version, group_separator = "remote", 0, "."
+
+    def __init__(self):
+        self.calls = []
+
+    def log_hyperparams(self, *_, **__):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.calls += [(step, metrics)] * any(name.startswith("gradleak") for name in metrics)
+
+
+@pytest.mark.parametrize(("accumulated", "steps"), [(1, [9, 19, 22]), (4, [5])])
+def test_another_logger_gets_the_logged_steps_once_and_the_step_of_a_halt(accumulated, steps):
+    class LateCycle(Cyclic):
+        def on_train_batch_start(self, *_):
+            self.fixed = self.batches_seen < 20
+
+    options = {"logger": (logger := Remote()), "log_every_n_steps": 10, "accumulate_grad_batches": accumulated}
+    assert watch(LateCycle(), 100, options, on_leak="stop").steps == 23
+    assert [step for step, _ in logger.calls] == steps
+    assert "gradleak.live_functions.Gate" in logger.calls[-1][1]
+
+
+def test_tensorboard_gets_its_prefix():
+    watch(Cyclic(), 100, {"logger": TensorBoardLogger(".", prefix="run")}, on_leak="stop")
+    assert [event.step for event in events(FOLDER).Scalars("run-gradleak/host_rss_mib")] == [0, 1, 2]
+    assert events(FOLDER).Tensors("gradleak/report/text_summary")
 
 
 def test_the_monitors_own_interval_wins():

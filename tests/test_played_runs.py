@@ -39,6 +39,23 @@ def test_the_default_budget_halts_before_memory_runs_out(steps_to_death):
     assert 0.75 <= report.steps / steps_to_death <= 0.9
 
 
+def on_a_host_with_eight_ranks(leaking):
+    machine = Machine(lambda step: step * MIB)
+    machine.local_ranks, machine.taken_by_others = 8, lambda step: (leaking - 1) * step * MIB
+    return machine
+
+
+@pytest.mark.parametrize("leaking", [1, 3, 8])
+def test_ranks_on_one_host_share_its_free_memory(leaking):
+    report, death = on_a_host_with_eight_ranks(leaking).play(10**6, on_leak="stop"), 4096 / leaking
+    assert 0.75 <= report.steps / death <= 0.85
+    assert only(report).steps_to_oom == pytest.approx(death - report.steps, rel=0.1)
+
+
+def test_a_rank_that_grows_alone_may_finish_a_run_that_will_fit():
+    assert not on_a_host_with_eight_ranks(leaking=1).play(4_000, on_leak="stop").halted
+
+
 def test_the_default_budget_lets_a_run_finish_that_will_fit():
     assert not Machine(lambda step: step * 4 * MIB).play(1_000, on_leak="stop").halted
 

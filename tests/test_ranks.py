@@ -30,7 +30,7 @@ def launch(*arguments, run=run_ranks):
     ("strategy", "mode", "variant", "run"),
     [
         ("ddp", "stop", "", run_forked),  # Lightning starts the second rank.
-        ("ddp", "raise", "", run_ranks),
+        ("ddp", "raise", "store", run_ranks),
         ("ddp_spawn", "stop", "", run_python),
         pytest.param(
             "fsdp2", "stop", "sharded", run_ranks, marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")
@@ -46,7 +46,8 @@ def test_a_leak_on_one_rank_halts_all_on_the_same_batch(strategy, mode, variant,
     assert Report.load(f"{FOLDER}/gradleak/report.json").to_dict() == main
     (checkpoint,) = Path(FOLDER, "gradleak").glob("*.ckpt")
     assert str(checkpoint.resolve()) == main["checkpoint"] == second["checkpoint"]
-    assert torch.load(checkpoint / "meta.pt" if variant else checkpoint, weights_only=True)["global_step"] == 10
+    file = checkpoint / "meta.pt" if variant == "sharded" else checkpoint
+    assert torch.load(file, weights_only=True)["global_step"] == 10
     live = series(FOLDER, "live_functions/Gate")
     assert (list(live), max(live.values()) >= 3) == (list(range(10)), True)
 
@@ -65,10 +66,12 @@ def test_a_shared_cause_is_one_finding_and_one_warning():
     assert result.stderr.count("Gate leaks its graph") == 1
 
 
-def test_a_healthy_run_makes_few_collectives_whatever_the_validation_batches():
-    result, (first, second, main) = launch("ddp", "raise", "[]", "evaluate")
+@pytest.mark.parametrize(("variant", "most"), [("evaluate", 20), ("evaluate through the store", 1)])
+def test_a_healthy_run_makes_few_collectives_whatever_the_validation_batches(variant, most):
+    result, (first, second, main) = launch("ddp", "raise", "[]", variant)
     assert (result.returncode, main["findings"], first["batches"]) == (0, [], 100), result.stderr
-    assert first["collectives"] == second["collectives"] <= 20
+    assert first["collectives"] == second["collectives"] <= most
+    assert list(series(FOLDER, "host_rss_mib"))[:2] == [49, 99]
 
 
 def test_a_checkpoint_that_fails_on_one_rank_hangs_none():

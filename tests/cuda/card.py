@@ -14,6 +14,7 @@ import os
 import random
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -58,8 +59,8 @@ def start_another_job(mib):
 def apart(function, *arguments, card_mib=1024, cards=1, allocator=None, **options):
     # Torch picks its allocator as it is imported, so that takes a fresh interpreter.
     processes = multiprocessing.get_context("spawn") if allocator else FORKED
-    variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
-    with mock.patch.dict(os.environ, variables), ProcessPoolExecutor(1, processes) as pool:
+    variables = mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF=allocator) if allocator else nullcontext()
+    with variables, ProcessPoolExecutor(1, processes) as pool:
         return pool.submit(_prepared, function, arguments, options, card_mib, cards).result()
 
 
@@ -88,7 +89,7 @@ class Run:
         return (allocated[-1] - allocated[0]) / (len(allocated) - 1)
 
 
-def fit(job_class, steps, monitor, accelerator="cuda", logger=False):
+def fit(job_class, steps, monitor, accelerator="cuda", logger=False, **options):
     job = job_class()
     monitors = [] if monitor is None else [LeakMonitor(**monitor)]
     trainer = L.Trainer(
@@ -101,6 +102,7 @@ def fit(job_class, steps, monitor, accelerator="cuda", logger=False):
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
+        **options,
     )
     died_at = None
     try:
@@ -199,5 +201,5 @@ def assert_forecast(finding, culprit, bytes_per_step, died_at):
         culprit,
         "cuda:0",
         pytest.approx(bytes_per_step, rel=0.1),
-        pytest.approx(died_at - finding.step, rel=0.3),
+        pytest.approx(died_at - (finding.measured_at or finding.step), rel=0.3),
     ), str(finding)

@@ -56,7 +56,8 @@ class CreateGraph(Job):
 def test_a_leak_that_backward_builds_is_named_in_time_with_its_true_rate(job, culprit, due):
     truth, finding = doomed(job), only(watched(job, 160).report)
     assert (finding.confirmed, finding.step <= due) == (True, True), str(finding)
-    assert_forecast(finding, culprit, truth.bytes_per_step, truth.died_at)
+    assert_forecast(finding, culprit, (truth.figures[159, 0] - truth.figures[119, 0]) / 40, truth.died_at)
+    assert finding.bytes_so_far == pytest.approx(truth.figures[159, 0] - truth.figures[0, 0], rel=0.3)
 
 
 class PenalisedLosses(Penalised):

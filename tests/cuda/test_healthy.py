@@ -1,10 +1,15 @@
 """Healthy runs stay quiet, and cost the device nothing."""
 
+import os
 import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from card import MIB, Job, apart, block, fit, stand_in, stand_in_only, take_from_the_driver, watched
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
 from test_backward_thread import Recomputed
 from test_halts import PeakLogger
 
@@ -90,3 +95,31 @@ class LooksAtTheHistory(VaryingShapes):
 
 def test_a_run_that_does_not_grow_is_never_recorded():
     assert watched(LooksAtTheHistory, 300).report.steps == 300
+
+
+class OnTwoRanks(Job):
+    """Lightning's own start and end wait for the device, so only the batches between are counted."""
+
+    def on_train_batch_end(self, *_):
+        self.figures[self.global_step - 1] = stand_in("waits").value
+
+
+def count_waits_of_rank(rank, port, monitors):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(TORCHELASTIC_RUN_ID="test", WORLD_SIZE="2", LOCAL_WORLD_SIZE="1", LOCAL_RANK="0")
+    os.environ.update(RANK=str(rank), GROUP_RANK=str(rank))
+    strategy = DDPStrategy(process_group_backend="gloo")
+    run = fit(OnTwoRanks, 45, monitors, logger=CSVLogger("."), strategy=strategy, num_nodes=2)
+    return run.figures[-1, 0] - run.figures[0, 0]
+
+
+@stand_in_only
+def test_the_ranks_exchanges_never_wait_for_the_device():
+    def waits(monitors):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(lambda rank: apart(count_waits_of_rank, rank, port, monitors), range(2)))
+
+    assert waits({}) == waits(None)

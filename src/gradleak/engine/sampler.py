@@ -54,7 +54,7 @@ class Sampler:
         # Asking starts torch's threads, so a run that cannot have a backward never does it.
         if self.graph is not None and device.type == "cuda" and torch.is_grad_enabled():
             started = faults.run("looking for GPUs in use", sensors.started_cards) or []
-            faults.run(_ASKING_THREADS, self._threads.finish_batch, 0, self.graph.boundary, started)
+            faults.run(_ASKING_THREADS, self._threads.finish_batch, 0, 0, self.graph.boundary, started)
 
     def use(self, device: torch.device) -> None:
         self.memory.use(device)
@@ -87,7 +87,7 @@ class Sampler:
         if self._functions is not None:
             self.live_functions = self._faults.run("counting live Functions", self._functions.read, steps) or {}
         if sample.get("nodes_created") and "gpu_allocated" in sample:
-            sample["nodes_created"] += self._made_by_backward()
+            sample["nodes_created"] += self._made_by_backward(int(sample["nodes_created"]))
         if self._batches >= self._batch_size_due:
             self._batch_size_due = self._batches + self._cheap_wait
             with torch_private.no_overrides():
@@ -136,12 +136,12 @@ class Sampler:
         if self.graph is not None:
             self.graph.skip_created()
 
-    def _made_by_backward(self) -> int:
+    def _made_by_backward(self, created: int) -> int:
         threads = self._threads
         # Live instances of a Function may soon need an age.
         if self.graph is None or not (threads.is_due(self._batches) or self.live_functions):
             return 0
-        arguments = self._batches, self.graph.boundary, self.memory.cards.devices
+        arguments = self._batches, self.graph.boundary - created, self.graph.boundary, self.memory.cards.devices
         return self._faults.run(_ASKING_THREADS, threads.finish_batch, *arguments) or 0
 
     def _cut_fast_path(self) -> None:

@@ -34,10 +34,10 @@ class _Thread:
         self.own, self.main = array("q", [own]), array("q", [main])
         self.now = own
 
-    def add(self, main: int) -> None:
+    def add(self, own: int, main: int) -> None:
         if len(self.own) >= _MOST_POINTS:
             del self.own[1 : _MOST_POINTS // 2 : 2], self.main[1 : _MOST_POINTS // 2 : 2]
-        self.own.append(self.now)
+        self.own.append(own)
         self.main.append(main)
 
     def position(self, number: int) -> int | None:
@@ -66,18 +66,22 @@ class BackwardThreads:
     def is_due(self, batch: int) -> bool:
         return batch <= _EARLY_BATCHES or self.is_busy or batch - self._asked_at >= _IDLE_WAIT
 
-    def finish_batch(self, batch: int, boundary: int, devices: Sequence[torch.device]) -> int:
-        """The nodes that backward made in this batch, if the threads were asked after the one before too."""
-        made = 0
+    def finish_batch(self, batch: int, start: int, boundary: int, devices: Sequence[torch.device]) -> int:
+        """The nodes that backward made in this batch, if the threads were asked after the one before too.
+
+        The training thread has made the nodes from `start` up to `boundary` in it.
+        """
+        made, is_next, self._asked_at = 0, batch == self._asked_at + 1, batch
         for device in devices:
             if device.type != "cuda" or (number := self._ask(device)) is None:
                 continue
             if (thread := self._threads.get(device)) is None:
                 self._threads[device] = _Thread(number, boundary)
             else:
+                if not is_next:
+                    thread.add(thread.own[-1], start)  # What it has made since counts as this batch's.
                 made, thread.now = made + number - thread.own[-1], number
-                thread.add(boundary)
-        is_next, self._asked_at = batch == self._asked_at + 1, batch
+                thread.add(number, boundary)
         if made:
             self._moved_at = batch
             _known.threads = weakref.ref(self)

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from gradleak.loop import Ranks
 
 _T = TypeVar("_T")
-# These groups take tensors on the host. MPI has no store either.
 _HOST_BACKENDS = ("gloo", "mpi")
+# Others, such as XLA's, may have been started without a real store.
+_BACKENDS_WITH_A_STORE = ("ccl", "undefined")
 
 
 def distributed_ranks(device: torch.device | None = None) -> Ranks:
@@ -25,12 +26,14 @@ def distributed_ranks(device: torch.device | None = None) -> Ranks:
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Ranks()
-    is_on_host = any(name in str(dist.get_backend()).lower() for name in _HOST_BACKENDS)
-    return GroupRanks(device) if is_on_host else StoreRanks(device)
+    backend = str(dist.get_backend()).lower()
+    if any(name in backend for name in _HOST_BACKENDS):
+        return GroupRanks(torch.device("cpu"))
+    return StoreRanks(device) if any(name in backend for name in _BACKENDS_WITH_A_STORE) else GroupRanks(device)
 
 
 class GroupRanks(Ranks):
-    """For a group that takes tensors on the host."""
+    """Uses the group's collectives, with tensors on `device`."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.count, self._rank, self._device = dist.get_world_size(), dist.get_rank(), device
@@ -43,7 +46,7 @@ class GroupRanks(Ranks):
         return self.start_any(flag)()
 
     def start_any(self, flag: bool) -> Callable[[], bool]:
-        flags = torch.tensor([int(flag)], device="cpu")
+        flags = torch.tensor([int(flag)], device=self._device)
         work = dist.all_reduce(flags, async_op=True)
 
         def result() -> bool:
