@@ -172,6 +172,17 @@ def test_a_graph_that_spans_steps_is_weighed_at_its_backward():
     assert watcher.report.memory.by_module == {"": 9 * HIDDEN}
 
 
+def test_a_loop_that_is_first_noticed_at_its_backward_is_traced_again():
+    model = block()
+    loss = model(torch.randn(ROWS, WIDTH)).sum()
+    with Watcher() as watcher:
+        for _ in range(2):
+            loss.backward()
+            watcher.step()
+            loss = model(torch.randn(ROWS, WIDTH)).sum()
+    assert watcher.report.memory.by_module == dict.fromkeys("0123", HIDDEN)
+
+
 def test_two_models_go_by_their_variables_and_graphs_that_are_alive_together_add_up():
     generator, critic, average = block(), nn.Sequential(nn.Linear(WIDTH, 1)), block()
     with Watcher() as watcher:

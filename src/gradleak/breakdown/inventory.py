@@ -144,9 +144,8 @@ class Inventory:
             if fresh and not is_wrapper:
                 named.append((name or objects.name_of(type(tree[0][1])), fresh))
         # A sole model's paths need no prefix, whatever loss modules there are beside it.
-        leading = [tree for _, tree in named if id(tree[0][1]) in own] or [
-            tree for _, tree in named if len(named) == 1 or parameters_of(module for _, module in tree)
-        ]
+        weighty = [tree for _, tree in named if len(named) == 1 or parameters_of(module for _, module in tree)]
+        leading = [tree for tree in weighty if id(tree[0][1]) in own] or weighty
         main = leading[0] if len(leading) == 1 else None
         for name, tree in named:
             for path, module in tree:

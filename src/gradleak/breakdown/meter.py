@@ -13,14 +13,15 @@ from torch.optim import Optimizer
 from gradleak import torch_private
 from gradleak.breakdown.batches import Batch, Batches
 from gradleak.breakdown.inventory import Inventory, state_of
-from gradleak.breakdown.profile import Profile, activations_among, profile_of
+from gradleak.breakdown.parts import in_order, weigh_step
+from gradleak.breakdown.profile import Profile
 from gradleak.breakdown.recording import TRACED, Recording
-from gradleak.breakdown.storages import Tally, gradient_of
+from gradleak.breakdown.storages import Tally
 from gradleak.breakdown.trace import CallTrace
 from gradleak.faults import Faults
 from gradleak.heap.census import Roots
 from gradleak.heap.collector import collector_paused
-from gradleak.report.memory import PARTS, StepMemory
+from gradleak.report.memory import StepMemory
 
 # The first step may import, compile and load for minutes. If it does, the second is traced instead.
 _FIRST_STEP_CALLS = 100_000
@@ -118,55 +119,33 @@ class StepMeter:
 
     def _measure_step(self, step: int, batch: object, device: str, sample: Mapping[str, float]) -> None:
         was_traced, recording = self.recording is not None, self.recording or Recording()
+        has_nodes = bool(sample.get("nodes_created"))
         stepped = [optimizer for ref in recording.optimizers if (optimizer := ref()) is not None]
         if not self.batches.seen:
             self.batches.find_variable(batch, next((inputs for _, inputs in recording.inputs if inputs), {}))
         shapes = self.batches.see(step, batch)
-        if self.profile is not None or (self.memory is not None and not recording.backwards):
-            self._optimizers = self._optimizers or list(map(weakref.ref, stepped))
-        else:
+        self._optimizers = self._optimizers or list(map(weakref.ref, stepped))
+        if self.profile is None and (self.memory is None or recording.backwards or not self._is_training):
             inventory = Inventory(self._roots(), recording.outermost(), stepped)
-            self._optimizers = list(map(weakref.ref, inventory.optimizers))
-            self._models = list(map(weakref.ref, recording.outermost()))
-            self.trains_in_training_mode = any(vars(model).get("training") for model in self.models())
-            profile = self._weigh(inventory, recording, was_traced, device, sample)
-            profile.batch, self.model_inputs = shapes, profile.model_inputs
-            self.profile = profile if recording.backwards else None
-            self._states = self._count_states()
+            awaits_backward = self._is_training and has_nodes and not recording.backwards
+            allocated = int(sample.get("gpu_allocated", 0))
+            self.memory, profile = weigh_step(inventory, self.recording, awaits_backward, device, allocated)
+            self._remember(inventory, recording, replace(profile, batch=shapes))
             self.state_grew_by = step if self._states else 0
         # A graph may span several steps before its backward, and an optimizer may be hard to find until it steps.
-        has_nodes = bool(sample.get("nodes_created"))
-        is_unfinished = was_traced and self._is_training and (self.profile is None or not self._optimizers)
-        self._wants_trace |= is_unfinished and has_nodes and self._traced_steps < _MOST_TRACED_STEPS
-        self._waits_for_nodes = is_unfinished and not has_nodes
-        if self.profile is not None or not self._wants_trace:
+        if was_traced and self._is_training and (self.profile is None or not self._optimizers):
+            self._wants_trace = has_nodes or bool(recording.backwards)
+            self._waits_for_nodes = not self._wants_trace
+        if recording.backwards or not self._wants_trace or self._traced_steps >= _MOST_TRACED_STEPS:
             self.recording = None
 
-    def _weigh(
-        self, inventory: Inventory, recording: Recording, was_traced: bool, device: str, sample: Mapping[str, float]
-    ) -> Profile:
-        tally = Tally(device)
-        parts = inventory.weigh(tally)
-        saved = activations_among(recording.saved_at_peak(), device, tally.seen)
-        profile = profile_of(saved, recording, inventory)
-        # What outlives the step and was saved too, as the batch is, must not count twice.
-        lasting = [one for one in saved if not one.is_freed()]
-        cut = {one.identity: one.bytes for one in lasting if one.slice_bytes is not None}
-        tally.seen.update(one.identity for one in lasting if one.identity not in cut)
-        found = tally.add(inventory.others) - sum(size for identity, size in cut.items() if identity in tally.seen)
-        # An allocator also knows the tensors that no search finds.
-        unclaimed = sample.get("gpu_allocated", 0) - sum(parts.values()) - sum(one.bytes for one in lasting)
-        parts["other_tensors"] += max(found, int(unclaimed))
-        on_device = {id(one): one for one in inventory.parameters if Tally(device).add([one])}
-        dropped = (identity for identity, one in on_device.items() if gradient_of(one) is None)
-        parts["gradients"] += sum(recording.gradients.get(identity, 0) for identity in dropped)
-        is_known = was_traced and recording.is_whole
-        if is_known and (recording.backwards or not (self._is_training and sample.get("nodes_created"))):
-            parts["activations"] = profile.bytes
-        if not was_traced and not parts["gradients"]:
-            del parts["gradients"]
-        self.memory = StepMemory(device, _in_order(parts), profile.by_module() if "activations" in parts else {})
-        return profile
+    def _remember(self, inventory: Inventory, recording: Recording, profile: Profile) -> None:
+        self._optimizers = list(map(weakref.ref, inventory.optimizers))
+        self._models = list(map(weakref.ref, recording.outermost()))
+        self._states, self.model_inputs = self._count_states(), profile.model_inputs
+        self.trains_in_training_mode = any(vars(model).get("training") for model in self.models())
+        if recording.backwards and not (recording.has_missed_forward and self._traced_steps == 1):
+            self.profile = profile
 
     def _count_states(self) -> int:
         return sum(len(vars(optimizer).get("state", ())) for optimizer in self.optimizers())
@@ -189,8 +168,4 @@ class StepMeter:
         parts["cached"] = max(0, int(sample["gpu_reserved"]) - tensors)
         if "gpu_outside" in sample:
             parts["outside_torch"] = int(sample["gpu_outside"])
-        self.memory = replace(memory, parts=_in_order(parts))
-
-
-def _in_order(parts: dict[str, int]) -> dict[str, int]:
-    return {name: parts[name] for name in PARTS if name in parts}
+        self.memory = replace(memory, parts=in_order(parts))

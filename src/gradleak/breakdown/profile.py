@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import torch
 
 from gradleak import torch_private
 from gradleak.breakdown.batches import Batch
-from gradleak.breakdown.inventory import Inventory
+from gradleak.breakdown.inventory import Inventory, parameters_of
 from gradleak.breakdown.recording import Call, Recording
-from gradleak.breakdown.saved import Saved
+from gradleak.breakdown.saved import Graph, Saved
 from gradleak.breakdown.storages import shape_of
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -57,6 +59,27 @@ def activations_among(saved: Iterable[Saved], device: str, resident: Set[int]) -
         for one in saved
         if one.device == device and one.identity not in resident
     ]
+
+
+def profile_by_weights(profile: Profile, graph: Graph, saved: list[Saved], inventory: Inventory, until: str) -> Profile:
+    """For a step that was not traced. Each activation goes to the module whose weight was last used before it.
+
+    Args:
+        until: The path of the module that was running. All that are defined before it are taken to have run.
+    """
+    owners = {id(one): path for path, module in inventory.modules.items() for one in parameters_of([module])}
+    uses = sorted((number, owners[id(leaf)]) for number, leaf in graph.leaves if id(leaf) in owners)
+    numbers, paths = [number for number, _ in uses], ["", *(path for _, path in uses)]
+    activations = [
+        one._replace(module=paths[bisect_right(numbers, kept.number)]) for one, kept in zip(profile.activations, saved)
+    ]
+    # Most modules save their input first.
+    first: dict[str, int] = {}
+    for one in activations:
+        for path in accumulate(one.module.split("."), lambda parent, name: f"{parent}.{name}"):
+            first.setdefault(path, one.bytes)
+    ran = takewhile(lambda path: path != until and not path.startswith(f"{until}."), inventory.modules if until else ())
+    return Profile(activations, {**{path: first.get(path, 0) for path in ran}, **first})
 
 
 def profile_of(saved: Iterable[Saved], recording: Recording, inventory: Inventory) -> Profile:

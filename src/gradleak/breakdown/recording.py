@@ -62,8 +62,11 @@ class Recording:
         self.backwards = 0
         self.is_whole = True
         """Whether each graph could be weighed to its end."""
+        self.has_missed_forward = False
+        """Whether a graph was older than the recording, as in a loop that is first noticed at its backward."""
         self._peaks: list[tuple[int, dict[int, Saved]]] = []
         self._next_number = torch_private.sequence_counter()
+        self._first_number = self._next_number()
         self._numbers = [0]
         self._running: list[Call | None] = [None]
         self._weighs, self._is_in_backward = weighs, False
@@ -117,8 +120,9 @@ class Recording:
         if self.backwards <= _MOST_BACKWARDS:
             heads = heads if type(heads) in (list, tuple) else (heads,)
             with collector_paused(), torch_private.no_overrides():
-                saved, leaves, is_whole = look_into([head for head in heads if issubclass(type(head), Tensor)])
-            self.is_whole &= is_whole
+                saved, used, is_whole = look_into([head for head in heads if issubclass(type(head), Tensor)])
+            leaves, self.is_whole = [leaf for _, leaf in used], self.is_whole and is_whole
+            self.has_missed_forward |= any(one.number < self._first_number for one in saved)
             # What was saved before an earlier backward, for this one, was alive beside that one's graph.
             for number, earlier in self._peaks:
                 earlier.update((one.identity, one) for one in saved if one.number < number)

@@ -38,16 +38,17 @@ class Saved(NamedTuple):
 
 class Graph(NamedTuple):
     saved: list[Saved]
-    leaves: list[Tensor]
+    leaves: list[tuple[int, Tensor]]
+    """Each after the sequence number of the newest node that uses it."""
     is_whole: bool
 
 
 def look_into(heads: Iterable[Tensor]) -> Graph:
     """What `heads` keep for backward, oldest first, without their parameters. It runs none of the user's code."""
     found = walk(heads, cap=WEIGHING_CAP, most=_MOST_NODES, mark_whole=False)
-    leaves = [leaf.variable for _, leaf in found.leaves]
+    leaves = [(number, leaf.variable) for number, leaf in found.leaves]
     weights, shapes, saved = Tally(), Shapes(), []
-    weights.add(leaf for leaf in leaves if issubclass(type(leaf), torch.nn.Parameter))
+    weights.add(leaf for _, leaf in leaves if issubclass(type(leaf), torch.nn.Parameter))
     seen = weights.seen
     for node, number in zip(reversed(found.nodes), reversed(found.numbers)):
         for kept in _kept_by(node, shapes):

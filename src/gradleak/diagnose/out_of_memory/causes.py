@@ -70,7 +70,7 @@ def cause_of(evidence: Evidence) -> Cause:
         Cause.GRAPHS_IN_EVALUATION: _graphs_in_evaluation(evidence),
     }
     # A leak would have used up any memory that the others left it, and it fragments the cache as it goes.
-    if blame[Cause.LEAK] and evidence.leak and evidence.leak.bytes >= _SHARE_OF_CARD * (evidence.pool.total or 0):
+    if blame[Cause.LEAK] and evidence.leak and evidence.leak.bytes >= _SHARE_OF_CARD * evidence.pool.within_reach:
         del blame[Cause.FRAGMENTATION], blame[Cause.OUTSIDE_TORCH], blame[Cause.OTHER_PROCESS]
     # Other processes may have been there all along, and then it is the batch that changed.
     if blame[Cause.BATCH] and not evidence.need.fits:
@@ -107,7 +107,11 @@ def _other_process(evidence: Evidence) -> float:
 
 def _fragmentation(evidence: Evidence) -> float:
     pool, need = evidence.pool, evidence.need
-    if pool.total is None or pool.asked is None or pool.cached < max(pool.shortfall, _SHARE_OF_CARD * pool.total):
+    if (
+        pool.total is None
+        or pool.asked is None
+        or pool.cached < max(pool.shortfall, _SHARE_OF_CARD * pool.within_reach)
+    ):
         return 0
     # Working tensors are the roughest part of the estimate, and the request stands for them here.
     return pool.cached if need.total - need.working <= (need.room or 0) else 0
@@ -115,7 +119,10 @@ def _fragmentation(evidence: Evidence) -> float:
 
 def _outside_torch(evidence: Evidence) -> float:
     pool, gain = evidence.pool, evidence.outside_gain
-    return gain if pool.total and gain >= max(pool.shortfall - pool.cached, _SHARE_OF_CARD * pool.total) else 0
+    # JAX and TensorFlow take most of a card as they start.
+    if not evidence.run.steps and (pool.outside or 0) > 2 * pool.within_reach:
+        return pool.outside or 0
+    return gain if gain >= max(1, pool.shortfall - pool.cached, _SHARE_OF_CARD * pool.within_reach) else 0
 
 
 def _graphs_in_evaluation(evidence: Evidence) -> float:

@@ -11,7 +11,7 @@ from gradleak.report import units
 
 _SHOWN = 3
 _SMALLEST_SHOWN = 4096
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.1
 
 
 def largest_holders(census: Census, on_gpu: bool, in_all: int) -> list[str]:

@@ -13,7 +13,7 @@ from gradleak import torch_private
 from gradleak.breakdown.batches import Batch
 from gradleak.breakdown.inventory import Inventory, optimized_by, state_of
 from gradleak.breakdown.meter import StepMeter
-from gradleak.breakdown.profile import Profile, activations_among, profile_of
+from gradleak.breakdown.profile import Profile, activations_among, profile_by_weights, profile_of
 from gradleak.breakdown.recording import Recording
 from gradleak.breakdown.saved import look_into
 from gradleak.breakdown.storages import Tally
@@ -37,7 +37,11 @@ class Layer:
     is_list: bool
     """Whether its children are a series, as those of a ModuleList are."""
     is_sequential: bool
-    out_features: int = 0
+    features: tuple[int, int] | None = None
+    """Those that go into a Linear, and those that come out."""
+    channels: int = 0
+    """Those that come out of a convolution."""
+    has_stride: bool = False
 
 
 @dataclass
@@ -53,7 +57,7 @@ class Moment:
     in_flight: int = 0
     """Of the other tensors, those that the step was working on."""
     so_far: Profile = field(default_factory=Profile)
-    """What was saved at the error. Only on a traced step do the activations know their modules."""
+    """What was saved at the error."""
     whole: Profile | None = None
     """What was saved when backward began, if the step was traced and got that far."""
     batch: Batch = field(default_factory=dict)
@@ -85,13 +89,16 @@ def weigh(scene: Scene, pool: Pool, roots: Roots, meter: StepMeter, census: Cens
 
 
 def _layer(module: object) -> Layer:
-    kind = type(module)
+    kind, own = type(module), vars(module)
+    stride = own.get("stride")
     return Layer(
         objects.name_of(kind),
         is_leaf=not torch_private.module_registries(module)[0],
         is_list=issubclass(kind, (ModuleList, Sequential)),
         is_sequential=issubclass(kind, Sequential),
-        out_features=vars(module).get("out_features", 0) if issubclass(kind, Linear) else 0,
+        features=(own["in_features"], own["out_features"]) if issubclass(kind, Linear) else None,
+        channels=own["out_channels"] if type(own.get("out_channels")) is int else 0,
+        has_stride=any(type(one) is int and one > 1 for one in (stride if type(stride) is tuple else (stride,))),
     )
 
 
@@ -104,6 +111,8 @@ def _weigh_parts(
     graph = look_into(one for one in heads if torch_private.has_graph(one))
     saved = activations_among(graph.saved, pool.device, tally.seen)
     moment.so_far = profile_of(saved, recording, inventory)
+    if not recording.calls:
+        moment.so_far = profile_by_weights(moment.so_far, graph, saved, inventory, "".join(moment.running[-1:]))
     if recording.backwards:
         at_peak = activations_among(recording.saved_at_peak(), pool.device, tally.seen)
         moment.whole = profile_of(at_peak, recording, inventory)

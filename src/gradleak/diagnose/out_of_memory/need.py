@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
-import statistics
-from collections import defaultdict
 from dataclasses import dataclass, replace
-
-import torch
 
 from gradleak.breakdown.batches import Batch, elements
 from gradleak.breakdown.profile import Activation, Profile
+from gradleak.diagnose.out_of_memory.first_step import completed, ran_little
 from gradleak.diagnose.out_of_memory.moment import Moment
 from gradleak.diagnose.out_of_memory.pool import Pool
 
@@ -62,8 +58,8 @@ def estimate(moment: Moment, pool: Pool, measured: Profile | None, is_evaluating
         if profile.bytes < moment.so_far.bytes:
             profile = _scaled(profile, moment.so_far.bytes / max(profile.bytes, 1))
     elif moment.stage == "forward" and moment.trainable:
-        profile = _completed(moment, asked)
-        is_lower_bound = _ran_little(moment)
+        profile = completed(moment, asked)
+        is_lower_bound = ran_little(moment) or 4 * moment.so_far.bytes < profile.bytes
     else:
         profile, is_lower_bound = moment.so_far, moment.stage != "optimizer"
     largest = largest_in(profile)
@@ -128,57 +124,3 @@ def _scaled(profile: Profile, ratio: float) -> Profile:
         ],
         input_bytes={path: int(size * ratio) for path, size in profile.input_bytes.items()},
     )
-
-
-def _completed(moment: Moment, asked: int) -> Profile:
-    """Each module that has yet to run is taken to save as much as the last of its like that did."""
-    so_far, layers = moment.so_far, moment.layers
-    saves: defaultdict[str, list[Activation]] = defaultdict(list)
-    for one in so_far.activations:
-        saves[one.module].append(one)
-    inputs, failing = dict(so_far.input_bytes), moment.running[-1] if moment.running else ""
-    for path in moment.running:
-        inputs.setdefault(path, 0)
-    latest = next((one for one in reversed(so_far.activations) if not one.is_weight), None)
-    pending = Activation(asked, failing, "", (), latest.dtype if latest else torch.float32)
-    typical = statistics.median_high([one.bytes for one in so_far.activations if one.bytes > 1024] or [asked])
-    like: dict[object, str] = {}
-    # A module that is still running is a model for others only if none of its like has finished.
-    for path in [*moment.running, *(path for path in so_far.input_bytes if path not in moment.running)]:
-        like.update(dict.fromkeys(_likenesses(path, moment), path))
-    saves[failing].append(pending)
-    rows = next((math.prod(one.shape[:-1]) for one in reversed(so_far.activations) if _is_linear(one, moment)), 0)
-    # Modules that were defined before the running ones, and have not run, are most likely not used.
-    for path in list(layers)[list(layers).index(failing) if failing in layers else 0 :] + moment.running:
-        model = next((like[key] for key in _likenesses(path, moment) if key in like), None)
-        if path in inputs and path not in moment.running:
-            continue
-        if model is not None and model != path:
-            copies = [one._replace(module=path) for one in saves[model]]
-            saves[path] = max(saves[path], copies, key=lambda some: sum(one.bytes for one in some))
-            inputs.setdefault(path, inputs[model])
-        elif layers[path].is_leaf and path not in inputs:
-            saves[path], inputs[path] = [pending._replace(bytes=typical, module=path)], typical
-    head = next((path for path in reversed(layers) if layers[path].out_features), None)
-    # The loss keeps as much again as a last layer's output, which for a vocabulary is a model's largest tensor.
-    if head is not None and head not in so_far.input_bytes:
-        saves[""].append(Activation(4 * rows * layers[head].out_features, "", "LogSoftmax", (), torch.float32))
-    return Profile([one for some in saves.values() for one in some], inputs)
-
-
-def _ran_little(moment: Moment) -> bool:
-    """Whether most of the modules that have yet to run are like none that has finished."""
-    finished = [path for path in moment.so_far.input_bytes if path not in moment.running]
-    known = {key for path in finished for key in _likenesses(path, moment)}
-    left = [path for path in moment.layers if path not in finished and not moment.layers[path].is_list]
-    return 4 * sum(known.isdisjoint(_likenesses(path, moment)) for path in left) > len(moment.layers)
-
-
-def _likenesses(path: str, moment: Moment) -> list[object]:
-    """Best first: the same place in another block, and then the same class."""
-    layer = moment.layers[path]
-    return [(re.sub(r"\d+", "*", path), layer.kind), *([layer.kind] * layer.is_leaf)]
-
-
-def _is_linear(one: Activation, moment: Moment) -> bool:
-    return not one.is_weight and one.module in moment.layers and bool(moment.layers[one.module].out_features)

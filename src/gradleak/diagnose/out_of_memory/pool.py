@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gradleak.diagnose.out_of_memory import message
+from gradleak.diagnose.out_of_memory.reserve import RESERVED_BYTES
 from gradleak.measure.sensors import Sensors
 
 # Without this process's own figure, so much of the card is put down to its context.
@@ -41,6 +42,11 @@ class Pool:
         return self.device != "cpu"
 
     @property
+    def within_reach(self) -> int:
+        """All that torch's allocator has, or could still take."""
+        return (self.allocated or 0) + (self.usable or 0)
+
+    @property
     def shortfall(self) -> int:
         return max(0, (self.asked or 0) - (self.free or 0))
 
@@ -49,7 +55,8 @@ def pool_of(error: BaseException, watched: str, sensors: Sensors) -> Pool:
     """`watched` is the run's device, which a plain loop does not know until its first step has ended."""
     said = message.figures_in(error)
     if not message.was_on_gpu(error):
-        left = sensors.free_host_bytes()
+        # The run did not have the reserve, and nor will the next.
+        left = max(0, sensors.free_host_bytes() - RESERVED_BYTES)
         return Pool("cpu", said.asked, left, usable=left, title="the host")
     device = _device(error, watched)
     if watched == "cpu" and device.type == "cuda" and not torch.backends.cuda.is_built():

@@ -21,6 +21,7 @@ from gradleak.report import units
 _MOST_REMEDIES = 3
 # An allocator rounds and fragments, so a step is not planned to fill all of its room.
 _USABLE_SHARE = 0.9
+_SHARE_IF_UNSURE = 0.7
 _LEAST_SHARE = 0.05
 # Autocast runs these in float32 on a GPU. On the host it leaves all but the losses the type of their input.
 _FULL_PRECISION = re.compile(r"LayerNorm|GroupNorm|Softmax|Loss|Pow|Exp|Log|Sum|Rsqrt")
@@ -93,10 +94,11 @@ def _smaller_batch(evidence: Evidence) -> Iterator[Remedy]:
         return
     # The step did fail, whatever the estimate says.
     share = min(_room_to_scale(evidence) / need.scaling, 1 - evidence.pool.shortfall / need.scaling, 0.75)
+    share *= _SHARE_IF_UNSURE if need.is_lower_bound else 1
     if size is None and share >= 0.01:
         yield _remedy(need.scaling * (1 - share), f"Cut the batch to {math.floor(100 * share)}% of its size")
     elif size is not None and (fitting := math.floor(size * share)) >= 1:
-        action = f"Use a batch size of {'at most ' * need.is_lower_bound}{fitting} in place of {size}"
+        action = f"Use a batch size of {fitting}{' or less' * need.is_lower_bound} in place of {size}"
         action += "" if evidence.is_evaluating else ", and accumulate gradients to make up for it"
         yield _remedy(need.scaling * (1 - fitting / size), action)
 
@@ -182,5 +184,7 @@ def _mixed_precision(evidence: Evidence) -> Iterator[Remedy]:
     kept = _FULL_PRECISION if evidence.pool.is_gpu else _FULL_PRECISION_ON_HOST
     halved = sum(one.bytes for one in activations if one.dtype is torch.float32 and not kept.search(one.operation))
     # Autocast saves a copy of each weight in half precision.
-    saves = (halved - evidence.moment.parts.get("parameters", 0)) / 2
+    # On a GPU it copies the attention weights too, for the product that follows their softmax.
+    copied = sum(one.bytes for one in activations if evidence.pool.is_gpu and one.operation.startswith("Softmax"))
+    saves = (halved - copied - evidence.moment.parts.get("parameters", 0)) / 2
     yield _remedy(saves, 'Train in mixed precision (torch.autocast, or precision="bf16-mixed")')

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import sys
 
-_BYTES = 8 * 1024**2
+RESERVED_BYTES = 8 * 1024**2
 
 
 class Reserve:
@@ -16,7 +16,7 @@ class Reserve:
         self._pages: mmap.mmap | None = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                self._pages = mmap.mmap(-1, _BYTES, flags=mmap.MAP_PRIVATE)
+                self._pages = mmap.mmap(-1, RESERVED_BYTES, flags=mmap.MAP_PRIVATE)
 
     def release(self) -> None:
         if self._pages is not None:

@@ -57,8 +57,8 @@ def _headline(cause: Cause, evidence: Evidence) -> str:
         who = "another process" if pool.are_others_known else "another process, or a library in this one,"
         return f"Cause: {who} has {size(pool.others)} of the {size(pool.total or 0)} on {pool.device}."
     if cause is Cause.OUTSIDE_TORCH:
-        gain = size(evidence.outside_gain)
-        return f"Cause: this process has taken {gain} more outside torch's allocator, as a library's cudaMalloc does."
+        gain = f", which is {size(evidence.outside_gain)} more than at first" if evidence.outside_gain > 0 else ""
+        return f"Cause: a library in this process has {size(pool.outside or 0)} outside torch's allocator{gain}."
     if cause is Cause.GRAPHS_IN_EVALUATION:
         saved = size(moment.parts["activations"])
         return f"Cause: {phase} never fitted, as it builds graphs. It had saved {saved} for a backward."
@@ -108,7 +108,9 @@ def _place(evidence: Evidence) -> list[str]:
         path = moment.running[-1]
         where.append(f"module {path} ({moment.layers[path].kind})" if path else moment.layers[path].kind)
     request = "A request" if pool.asked is None else f"A request for {units.size(pool.asked)}"
-    free = "" if pool.free is None else f", with {units.size(pool.free)} free"
+    # The host's figure is read after the error has freed the temporaries, and may then be more than was asked for.
+    is_free_known = pool.free is not None and (pool.is_gpu or pool.free < (pool.asked or 0))
+    free = "" if not is_free_known else f", with {units.size(pool.free or 0)} free"
     free += f" under the memory fraction's {units.size(pool.allowed)}" if pool.allowed else ""
     place = "".join(f" in {one}" for one in where)
     lines = _wrapped(f"{request} on {pool.title or pool.device} failed{place}{free}.", "", 2)

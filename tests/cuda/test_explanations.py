@@ -1,0 +1,160 @@
+"""Explanations of the errors of torch's CUDA allocator, and Report.memory on a card."""
+
+import pytest
+import torch
+from card import MIB, apart, block, stand_in_only, start_another_job, take_from_the_driver
+from oom_jobs import Model, number_in, size_in, text_of, train
+from torch import nn
+
+CARD = {"card_mib": 2048}
+USUAL = (8, 64)
+
+
+def run(shapes, checkpoints=False, autocast=False, before_step=id):
+    """The report, and the most that tensors ever held."""
+    report = train(Model(checkpoints).cuda(), shapes, autocast=autocast, before_step=before_step)
+    return report, torch.cuda.max_memory_allocated()
+
+
+def on_a_card(*arguments, **options):
+    return apart(run, *arguments, **CARD, **options)
+
+
+def with_adam(layers, **options):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(layers))).cuda()
+    report = train(model, [(4096, 2048)] * 4, torch.optim.Adam(model.parameters(), **options))
+    free, total = torch.cuda.mem_get_info()
+    return report, torch.cuda.memory_reserved(), total - free
+
+
+def test_the_parts_add_up_to_what_the_process_has_on_the_card():
+    report, reserved, used = apart(with_adam, 4, **CARD)
+    memory, weights = report.memory, 4 * 2049 * 2048 * 4
+    expected = {"parameters": weights, "gradients": weights, "optimizer": 2 * weights, "activations": 4 * 32 * MIB}
+    assert (memory.device, {name: memory.parts[name] for name in expected}) == ("cuda:0", expected)
+    assert memory.parts["outside_torch"] == used - reserved
+    assert sum(memory.parts.values()) == used
+
+
+def test_a_long_batch_gets_a_length_and_a_size_that_fit():
+    report, _ = on_a_card([USUAL] * 6 + [(8, 2048)])
+    assert "tokens [8, 2048], where the usual is [8, 64]" in report.out_of_memory[0]
+    assert "A request for 512.0 MiB on cuda:0 failed in module blocks." in text_of(report)
+    length, size = number_in(report, r"longer than (\d+)"), number_in(report, r"batch size of (\d+)")
+    assert not on_a_card([USUAL, (8, length), (size, 2048)])[0].out_of_memory
+    assert on_a_card([USUAL, (8, int(1.3 * length))])[0].out_of_memory
+
+
+def test_each_estimate_for_a_first_step_is_what_the_remedy_saves():
+    shape = (1024, 96)
+    report, _ = on_a_card([shape])
+    assert report.out_of_memory[0].startswith("Cause: the first step never fitted")
+    size = number_in(report, r"batch size of (\d+)")
+    assert not on_a_card([(size, 96)] * 2)[0].out_of_memory
+    # The whole batch does not fit, so a quarter of it is measured.
+    peak = on_a_card([(256, 96)])[1]
+    saved = 4 * (peak - on_a_card([(256, 96)], checkpoints=True)[1])
+    assert size_in(report, r"Checkpoint .*? about {}") == pytest.approx(saved, rel=0.2)
+    # Autocast keeps the attention weights in both precisions, and would save nothing here.
+    assert on_a_card([(256, 96)], autocast=True)[1] > 0.95 * peak
+    assert "mixed precision" not in text_of(report)
+
+
+def perceptron(rows, autocast=False):
+    model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(512, 512), nn.GELU()))).cuda()
+    return train(model, [(rows, 512)], autocast=autocast), torch.cuda.max_memory_allocated()
+
+
+def test_mixed_precision_saves_what_was_said():
+    report, _ = apart(perceptron, 40_000, **CARD)
+    assert not apart(perceptron, 40_000, autocast=True, **CARD)[0].out_of_memory
+    full, mixed = (apart(perceptron, 20_000, autocast, **CARD)[1] for autocast in (False, True))
+    assert size_in(report, r"mixed .*? about {}") == pytest.approx(2 * (full - mixed), rel=0.2)
+
+
+def test_the_optimizers_first_step():
+    report = apart(with_adam, 28, **CARD)[0]
+    assert report.out_of_memory[0].startswith("Cause: the optimizer's first step never fitted"), str(report)
+    assert size_in(report, "the state of Adam, {}") == pytest.approx(2 * 28 * 16 * MIB, rel=0.01)
+
+
+PINS = []
+
+
+def scatter(step):
+    """Small tensors that live on pin the segments of large ones that are freed. Then a larger one is needed."""
+    if step == 5:
+        for _ in range(16):
+            large = block(100)
+            del large
+            PINS.extend([block(2), block(98)])
+        del PINS[1::2]
+        block(600)
+
+
+def test_fragmentation_is_named_and_expandable_segments_mend_it():
+    report, _ = on_a_card([USUAL] * 8, before_step=scatter)
+    assert report.out_of_memory[0].startswith("Cause: fragmentation."), str(report)
+    assert size_in(report, "expandable_segments:True.*? up to {}") == pytest.approx(15 * 98 * MIB, rel=0.1)
+    mended, _ = on_a_card([USUAL] * 8, before_step=scatter, allocator="expandable_segments:True")
+    assert not mended.out_of_memory
+
+
+def another_job_is_there(step):
+    if step == 0:
+        start_another_job(1500)
+
+
+def another_job_comes(step):
+    if step == 6:
+        torch.cuda.empty_cache()
+        start_another_job(1500)
+
+
+@stand_in_only
+@pytest.mark.parametrize("before_step", [another_job_is_there, another_job_comes])
+def test_another_process_is_named(before_step):
+    shapes = [(8, 768)] * 8
+    report, _ = on_a_card(shapes, before_step=before_step)
+    assert report.out_of_memory[0] == "Cause: another process has 1.5 GiB of the 2.0 GiB on cuda:0."
+    assert not on_a_card(shapes)[0].out_of_memory
+
+
+@stand_in_only
+def test_a_process_that_was_always_there_is_not_blamed_for_a_long_batch():
+    report, _ = on_a_card([USUAL] * 6 + [(8, 768)], before_step=another_job_is_there)
+    assert report.out_of_memory[0].startswith("Cause: this batch"), str(report)
+    assert "1.5 GiB other processes" in text_of(report)
+
+
+def a_library_leaks(_):
+    torch.cuda.empty_cache()
+    take_from_the_driver(20 * MIB)
+
+
+def test_growth_outside_the_allocator_is_said_to_be_there():
+    report, _ = on_a_card([(8, 256)] * 200, before_step=a_library_leaks)
+    assert "outside torch's allocator" in report.out_of_memory[0], str(report)
+    assert "flat" not in text_of(report)
+
+
+def a_library_fails(step):
+    if step == 3:
+        raise RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")
+
+
+def test_a_librarys_error_is_the_cards():
+    report, _ = on_a_card([USUAL] * 6, before_step=a_library_fails)
+    assert "A request on cuda:0 failed" in text_of(report)
+    assert "host" not in text_of(report)
+
+
+def a_quarter_of_the_card(step):
+    torch.cuda.set_per_process_memory_fraction(0.25)
+
+
+def test_a_memory_fraction_is_the_limit_that_counts():
+    report, _ = on_a_card([(32, 512)], before_step=a_quarter_of_the_card)
+    assert "under the memory fraction's 512.0 MiB" in text_of(report)
+    size = number_in(report, r"batch size of (\d+)")
+    assert not on_a_card([(size, 512)] * 2, before_step=a_quarter_of_the_card)[0].out_of_memory
