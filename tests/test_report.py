@@ -8,6 +8,9 @@ from support import ROOT, Cyclic, watch
 
 from gradleak import Finding, Report
 from gradleak.cli import main
+from gradleak.report.bars import bar_charts
+from gradleak.report.html import page as page_of
+from gradleak.report.memory import StepMemory
 
 FORMAT_1 = ROOT / "tests" / "data" / "report-format-1.json"
 MARKUP = '<script>alert("x")</script>$\\bad$\x1b[2J'
@@ -74,10 +77,61 @@ def test_the_command_prints_a_report_and_writes_a_page_that_needs_no_network(cap
     assert not re.search(r"https?:|<script|<link|<img", page)
 
 
+def leaky(**changes):
+    """The heap gains 1 MiB a step from step 20."""
+    figures = {"step": 90, "began_at": 20, "suspected_at": 50, "measured_at": 100, "steps_to_oom": 120}
+    finding = Finding("tensor_growth", "kept", **{"confirmed": True, "bytes_per_step": 2**20, **figures, **changes})
+    steps = list(range(1, 101))
+    return Report([finding], steps=100, history={"step": steps, "host_heap_mib": [max(0, n - 20) + 500 for n in steps]})
+
+
+@pytest.mark.parametrize(
+    ("changes", "shown", "absent"),
+    [
+        ({}, ["began at step 20", "suspected at step 50", "confirmed at step 90", "step 220", "700.0 MiB"], "So far"),
+        ({"steps_to_oom": 9900}, ["So far", "out of memory at step 10,000", "steps: 10.2 GiB"], "released"),
+        ({"confirmed": False, "suspected_at": None, "began_at": None}, ["suspected at step 90"], "confirmed"),
+        ({"limit": "file descriptors"}, ["out of file descriptors at step 220"], "limit between steps"),
+        ({"steps_to_oom": None}, ["confirmed at step 90"], "forecast"),
+    ],
+)
+def test_the_curve_of_a_leak_has_its_steps_its_limit_and_its_forecast(changes, shown, absent):
+    curve = re.search(r'class="curve">(.*?)</svg>', page_of(leaky(**changes)), re.S)[1]
+    assert [text for text in (*shown, absent) if text in curve] == shown
+
+
+def test_the_page_shows_callers_what_was_released_and_that_a_run_did_not_finish():
+    found = Finding("retained_graph", "total", location="meters.py:12", callers=("model.py:48    update(x)",))
+    freed = Finding("tensor_growth", "outputs", is_released=True, notes=("It was cleared at the epoch's end.",))
+    page = page_of(Report([found], released=[freed], finished=False))
+    for part in ("called from model.py:48    update(x)", 'class="released"', "It was cleared", 'class="unfinished"'):
+        assert part in page
+    assert 'class="unfinished"' not in page_of(Report())
+
+
+def test_the_blocks_of_a_model_share_a_bar_and_the_layers_of_a_block_do_not():
+    paths = [f"blocks.{block}{below}" for block in range(12) for below in ("", ".mlp", ".mlp.0", ".mlp.2")]
+    by_module = {**dict.fromkeys(paths, 1024), **{f"head{index}": 512 - index for index in range(20)}, "": 9 * 1024}
+    parts, modules = bar_charts(StepMemory("cuda:0", {"parameters": 1024, "activations": 3072}, by_module))
+    assert [(bar.label, bar.figure, round(bar.length, 2)) for bar in parts.bars] == [
+        ("parameters", "1.0 KiB (25%)", 0.33),
+        ("activations", "3.0 KiB (75%)", 1),
+    ]
+    blocks = ["blocks.* (12)", "blocks.*.mlp (12)", "blocks.*.mlp.0 (12)", "blocks.*.mlp.2 (12)"]
+    heads = [f"head{index}" for index in range(4)]
+    assert [bar.label for bar in modules.bars] == [*blocks, "(top level)", *heads, "16 other modules"]
+    assert bar_charts(StepMemory("cpu", {"parameters": 0})) == []
+
+
 def test_users_text_stays_text(capsys):
     texts = dict.fromkeys(("summary", "source", "location", "fix", "phase", "device"), MARKUP)
-    finding = Finding("tensor_growth", MARKUP, chain=(MARKUP, MARKUP), notes=(MARKUP,), **texts)
-    report = Report([finding], checkpoint=MARKUP, history={"step": [1], f"live_functions/{MARKUP}": [1]})
+    lines = dict.fromkeys(("chain", "notes", "callers"), (MARKUP, MARKUP))
+    finding = Finding("tensor_growth", MARKUP, limit=MARKUP, steps_to_oom=9, **lines, **texts)
+    history = {"step": [1], "gpu_allocated_mib": [1], f"live_functions/{MARKUP}": [1]}
+    memory = StepMemory(MARKUP, {MARKUP: 1}, {MARKUP: 1})
+    report = Report(
+        [finding], False, MARKUP, out_of_memory=(MARKUP,), history=history, released=[finding], memory=memory
+    )
     Path("odd.json").write_text(json.dumps(report.to_dict()))
     assert main(["report", "odd.json", "--html", "page.html"]) == 0
     page = Path("page.html").read_text(encoding="utf-8")

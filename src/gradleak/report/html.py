@@ -5,8 +5,13 @@ from __future__ import annotations
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gradleak.report import text
+from gradleak.report.bars import bar_charts
 from gradleak.report.charts import charts
+from gradleak.report.leak_chart import leak_chart
 from gradleak.report.report import Report
+
+# Each takes a fifth of a second to draw.
+_MOST_CURVES = 4
 
 
 def page(report: Report) -> str:
@@ -19,4 +24,13 @@ def page(report: Report) -> str:
     )
     environment.filters["printable"] = text.printable
     template = environment.get_template("report.html")
-    return template.render(report=report, text=text, charts=list(charts(report)))
+    findings = [*report.findings, *report.released]
+    curves = {index: leak_chart(report, one, f"leak {index}") for index, one in enumerate(findings[:_MOST_CURVES])}
+    return template.render(
+        report=report,
+        text=text,
+        findings=findings,
+        curves=curves,
+        bar_charts=bar_charts(report.memory) if report.memory else [],
+        charts=list(charts(report)),
+    )

@@ -16,10 +16,6 @@ PARTS = {
 """Each part's title, in the order in which they are shown."""
 
 
-def module_title(path: str) -> str:
-    return path or "(top level)"
-
-
 @dataclass(frozen=True)
 class StepMemory:
     device: str

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from gradleak import torch_private
 from gradleak.report import tags
+from gradleak.report.bars import bar_charts
+from gradleak.report.memory import StepMemory
+from gradleak.report.picture import picture_of
 
 
 def _chart(*names: str) -> list[Any]:
@@ -55,6 +60,21 @@ class TensorBoardCharts:
             for tag, figure in row.items():
                 self._writer.add_scalar(tags.PREFIX + tag, figure, step)
         self._described.update(row)
+
+    def memory(self, memory: StepMemory, step: int) -> None:
+        if not (charts := bar_charts(memory)):
+            return
+        picture, tag = picture_of(charts), f"{tags.PREFIX}step_memory"
+        if self._takes_summaries:
+            # add_image would convert, resize and compress it, at several times the cost.
+            picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+            summary = Summary()
+            image = summary.value.add(tag=tag).image
+            image.width, image.height = picture.size
+            image.colorspace, image.encoded_image_string = 3, png.getvalue()
+            torch_private.event_writer(self._writer).add_summary(summary, step)
+        elif hasattr(self._writer, "add_image"):
+            self._writer.add_image(tag, np.asarray(picture), step, dataformats="HWC")
 
     def text(self, diagnosis: str, step: int) -> None:
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as a fence could be ended.

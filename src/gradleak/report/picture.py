@@ -1,0 +1,36 @@
+"""Bar charts as one picture. Every run with a TensorBoard draws it, and Matplotlib would take ten times as long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from gradleak.report.bars import BarChart
+
+# TensorBoard shows a picture at this width, and its scaling would make the text hard to read.
+_WIDTH = 340
+_MARGIN, _ROW, _BAR = 6, 26, 7
+_LONGEST_LABEL = 40
+_INK = "#1d2330"
+
+
+def picture_of(charts: Sequence[BarChart]) -> Image.Image:
+    font, heading = ImageFont.load_default(12), ImageFont.load_default(15)
+    rows = sum(len(chart.bars) + 1 for chart in charts)
+    picture = Image.new("RGB", (_WIDTH, rows * _ROW + (len(charts) + 1) * _MARGIN), "white")
+    draw, top, room = ImageDraw.Draw(picture), _MARGIN, _WIDTH - 2 * _MARGIN
+    for chart in charts:
+        draw.text((_MARGIN, top + 2), chart.title, _INK, heading)
+        for bar in chart.bars:
+            top += _ROW
+            draw.text((_MARGIN, top), _shortened(bar.label), _INK, font)
+            draw.text((_MARGIN + room, top), bar.figure, _INK, font, anchor="ra")
+            draw.rectangle((_MARGIN, top + 16, _MARGIN + round(bar.length * room), top + 15 + _BAR), bar.color)
+        top += _ROW + _MARGIN
+    return picture
+
+
+def _shortened(label: str) -> str:
+    """A path's end says more than its start."""
+    return label if len(label) <= _LONGEST_LABEL else "..." + label[3 - _LONGEST_LABEL :]
