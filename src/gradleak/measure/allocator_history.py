@@ -23,6 +23,7 @@ class Recorded(NamedTuple):
 
     peak_above_end: int | None
     """The most that was allocated during the recording, above the level at its end. None if it is not known."""
+    largest_request: int
     private: int
     """Free in the pools of CUDA graphs and the like, where no other tensor can go."""
 
@@ -64,7 +65,7 @@ class AllocatorHistory:
                     cuda_private.stop_history()
         else:
             segments = cuda_private.segments(history_is_long=True)
-        return {card: Recorded(_peak_above_end(events, card), _private_bytes(segments, card)) for card in cards}
+        return {card: _recorded(events[card] if card < len(events) else [], segments, card) for card in cards}
 
     def survivors(self, device: torch.device, now: int) -> dict[Stack, float]:
         """For each stack, the bytes of a recorded step that are still allocated."""
@@ -77,19 +78,15 @@ class AllocatorHistory:
         return {stack: size / steps for (card, stack), size in gained.items() if card == (device.index or 0)}
 
 
-def _peak_above_end(events: list[list[dict[str, Any]]], card: int) -> int | None:
-    if card >= len(events) or not events[card]:
-        return None
+def _recorded(events: list[dict[str, Any]], segments: Iterable[Mapping[str, Any]], card: int) -> Recorded:
     level = peak = 0
-    for event in reversed(events[card]):
+    for event in reversed(events):
         level -= _SIGNS.get(event["action"], 0) * event.get("size", 0)
         peak = max(peak, level)
-    return peak
-
-
-def _private_bytes(segments: Iterable[Mapping[str, Any]], card: int) -> int:
-    private = (one for one in segments if one["device"] == card and any(one.get("segment_pool_id", ())))
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
+    largest = max((event["size"] for event in events if event["action"] == "alloc"), default=0)
+    pools = (one for one in segments if one["device"] == card and any(one.get("segment_pool_id", ())))
+    private = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+    return Recorded(peak if events else None, largest, private)
 
 
 def _bytes_by_stack(segments: Iterable[Mapping[str, Any]]) -> Counter[tuple[int, Stack]]:

@@ -31,7 +31,7 @@ class Card:
         self._allocated, self._outside = Floor(), Floor()
         self._excursion = Excursion()
         self._recorded_excursion: int | None = None
-        self._private = self._highest_recorded = 0
+        self._private = self._largest_request = self._highest_recorded = 0
         self._lowest = self._least_split = self._taken_at_start = math.inf
         self._splits: deque[int] = deque(maxlen=_SPLITS_KEPT)
         self._step = 0
@@ -87,6 +87,7 @@ class Card:
 
     def recording_ended(self, recorded: Recorded) -> None:
         self._private = recorded.private
+        self._largest_request = max(self._largest_request, recorded.largest_request)
         if recorded.peak_above_end is not None:
             # What a holder released during the recording is no part of a step's need.
             excursion = recorded.peak_above_end + self.figures["gpu_allocated"] - self._highest_recorded
@@ -101,8 +102,10 @@ class Card:
         if not self._released:
             waste = min(waste, max(0, reserved - needed))  # The steps fit in what is reserved.
             needed = min(needed, reserved)
+        # A pool that fragments takes a new segment at any time, and the run ends when that one does not fit.
+        room = capacity - needed - waste - min(waste, self._largest_request)
         # Each byte that is kept from now on will waste its share too.
-        return max(0.0, capacity - needed - waste) * (grown / (grown + waste) if waste else 1.0)
+        return max(0.0, room) * (grown / (grown + waste) if waste else 1.0)
 
     def close(self) -> None:
         if self._nvml is not None:
