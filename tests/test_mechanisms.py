@@ -47,6 +47,7 @@ from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.suspect import Suspect
 from gradleak.diagnose.unexplained.finding import no_holder_finding
 from gradleak.diagnose.unexplained.watch import Unexplained
+from gradleak.diagnose.unreachable import native_loops
 from gradleak.diagnose.unreachable.orphans import OrphanGroup, Orphans
 from gradleak.heap.referrers import Climb
 from gradleak.heap.sizes import Size
@@ -418,22 +419,26 @@ def test_being_pre_empted_does_not_count_as_cost():
 def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatch):
     searches, get_referrers = collections.Counter(), gc.get_referrers
 
-    class TwoPiles(MECHANISMS["NodeHook"][0]):
+    class TwoPiles(Job):
         def after(self, loss, hidden):
-            super().after(loss, hidden)
+            leaf = torch.ones(8000, requires_grad=True)
             view = torch.ones(8, requires_grad=True).sin()[:2]
             # As an extension would that forgets to let go.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([[[[lambda: view]]]]))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([[[[lambda: (view, leaf)]]]]))
+
+    def climbs(group, evidence):
+        group.holders(evidence.census)
 
     def counted(*objects):
         searches[job.batches_seen] += 1
         return [one for one in get_referrers(*objects) if one is not objects]
 
     job = TwoPiles()
+    monkeypatch.setattr(native_loops, "_PROOFS", collections.defaultdict(lambda: (climbs,)))
     monkeypatch.setattr(gc, "get_referrers", counted)
     monkeypatch.setattr(SteadyClock, "cpu", lambda _: 0.2 * sum(searches.values()))
-    assert "hook <lambda>" in [finding.culprit for finding in watch(job, 80).findings]
-    assert max(searches.values()) <= 6 < sum(searches.values())
+    watch(job, 22)
+    assert max(searches.values()) <= 4 < sum(searches.values())
 
 
 def test_a_hook_in_a_partial_is_named_by_its_function():

@@ -50,6 +50,7 @@ LATE = "if self.current_epoch == 9: "
 PLAIN = {
     "a list": {"after": APPEND},
     "a chain": {"after": ADD},
+    "a chain beside self.log": {"after": f"self.log('loss', loss, on_epoch=True)\n{ADD}"},
     "+= on a list": {"after": "self.losses += [loss]"},
     "an attribute that is a setting": {"after": f"if self.is_on and not VERBOSE: {APPEND}"},
     "a variable made of settings": {"after": f"on = self.is_on\nif on: {ADD}"},

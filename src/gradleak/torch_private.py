@@ -65,6 +65,10 @@ def backward_arguments(frame: FrameType) -> tuple[list[Tensor], bool]:
     return [one for one in heads if issubclass(type(one), Tensor)], arguments.get("retain_graph") is True
 
 
+HOOK_REGISTRATION = torch.utils.hooks.RemovableHandle.__init__.__code__
+"""Runs for every hook that is registered, on a module, a tensor or a node. It has `hooks_dict`."""
+
+
 def installs_pack_hook(code: CodeType) -> bool:
     return code is torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 

@@ -359,8 +359,10 @@ class Reviewer:
 
 def _released(earlier: Iterable[_Tracked], interval: Interval, progress: Progress) -> list[Finding]:
     """The suspects that were reported, and have given their memory back since the last review."""
-    if progress.last_epoch_end >= interval.start or (progress.ended and not progress.epoch_steps_left):
+    if progress.last_epoch_end >= interval.start:
         cause = "at an epoch's end"
+    elif progress.ended:
+        cause = "as the run ended"
     elif interval.validations and not interval.steps:
         cause = "in validation"
     else:

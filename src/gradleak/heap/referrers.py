@@ -15,8 +15,6 @@ from gradleak.heap import objects
 
 _MOST_RUNGS = 6
 _MOST_SECONDS = 0.6
-# A captured tensor may be a hook's, which takes five rungs to prove.
-_MOST_SECONDS_IN_A_CLOSURE = 1.2
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,6 @@ class Climb:
     """No Python object holds the last of them."""
     is_reached: bool = False
     """A holder that the census knows has it, in a part that was not sampled."""
-    hook: weakref.ref[types.FunctionType] | None = None
-    """A function that has captured the tensor, and that only C++ holds."""
 
 
 def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Climb:
@@ -42,7 +38,7 @@ def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Cli
         return Climb()
     began = clock.cpu()
     is_cycle = reached_top = False
-    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and _has_time(path, clock.cpu() - began):
+    while len(path) <= _MOST_RUNGS and not (is_cycle or reached_top) and clock.cpu() - began < _MOST_SECONDS:
         holders = [one for one in gc.get_referrers(path[-1]) if one is not path and type(one) is not types.FrameType]
         if any(id(one) in seen for one in holders):
             return Climb(is_reached=True)
@@ -51,11 +47,4 @@ def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Cli
         if holders and not is_cycle:
             path.append(holders[0])
         del holders
-    functions = [one for one in path[-2:-1] if type(one) is types.FunctionType]
-    hook = weakref.ref(functions[0]) if functions and reached_top and issubclass(type(path[-1]), dict) else None
-    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top, hook=hook)
-
-
-def _has_time(path: list[object], spent: float) -> bool:
-    is_captured = any(type(one) is types.CellType for one in path[1:2])
-    return spent < (_MOST_SECONDS_IN_A_CLOSURE if is_captured else _MOST_SECONDS)
+    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top)

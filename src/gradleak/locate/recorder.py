@@ -15,6 +15,7 @@ from gradleak import torch_private
 from gradleak.graph.walk import WEIGHING_CAP, walk
 from gradleak.heap import objects
 from gradleak.heap.frames import forget_locals
+from gradleak.heap.user_code import is_library_file
 from gradleak.locate.lines import Origin
 from gradleak.locate.probe import Gain, Probe
 from gradleak.locate.trace import PackHook, Store, Trace
@@ -54,7 +55,7 @@ class Recorder:
         self.tracer = Tracer(self)
         self._probes = [(key, probe) for key, some in probes.items() for probe in some]
         self._with_births = with_births
-        self._step_began = self._next_node = torch_private.next_sequence_number()
+        self._step_began = self._step_before_began = self._next_node = torch_private.next_sequence_number()
         self._kept: list[_Kept] = []
         self._losses: set[int] = set()
         self._has_snapshots = False
@@ -68,7 +69,7 @@ class Recorder:
             one.store.gets_backward |= not self._losses.isdisjoint(one.nearest)
             one.store.is_passed_in &= one.call is not None and one.call.is_self_contained
         self.trace.steps += 1
-        self._step_began = torch_private.next_sequence_number()
+        self._step_before_began, self._step_began = self._step_began, torch_private.next_sequence_number()
         self._kept = [one for one in self._kept if one.step >= self.trace.steps - 1]
         for _, probe in self._probes:
             probe.step_ended()
@@ -83,6 +84,8 @@ class Recorder:
         code, trace = frame.f_code, self.trace
         if code not in trace.lines_run:
             trace.lines_run[code], trace.callers[code] = set(), self.tracer.lines(frame.f_back)
+            if _is_under_lightning(frame):
+                trace.under_lightning.add(code)
         trace.lines_run[code].add(frame.f_lineno)
         if self.tracer.was_running(frame):
             # Python may have taken a snapshot of the loop's variables. Renewing it keeps no old value alive.
@@ -98,7 +101,10 @@ class Recorder:
 
     def called(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code.co_name in ("backward", "grad", "__enter__"):
+        if code is torch_private.HOOK_REGISTRATION:
+            if len(self.trace.hooks) < _MOST_RECORDED and (origin := self._origin(frame)):
+                self.trace.hooks.append((weakref.ref(frame.f_locals["hooks_dict"]), origin, self.trace.steps))
+        elif code.co_name in ("backward", "grad", "__enter__"):
             if torch_private.starts_backward(code):
                 self._note_backward(frame)
             elif torch_private.installs_pack_hook(code) and (origin := self._origin(frame)):
@@ -158,17 +164,20 @@ class Recorder:
             self._losses.update(walk(losses, cap=WEIGHING_CAP, most=_NEAREST_NODES).numbers)
         if not self._kept:
             return
-        oldest = min(min(one.node, one.call.first_node or one.node) if one.call else one.node for one in self._kept)
+        oldest = max(
+            self._step_before_began,
+            min(min(*one.nearest, (one.call and one.call.first_node) or one.node) for one in self._kept),
+        )
         with torch_private.no_overrides():
             found = walk(losses, cap=WEIGHING_CAP, oldest=oldest, most=_MOST_NODES_WALKED)
         self.tracer.events_left -= len(found.numbers)
         reached, newest = set(found.numbers), max(found.numbers, default=0)
         for origin in filter(None, set(map(self.trace.origin_of_node, reached))):
             self.trace.lines_on_loss.update((origin.line, *origin.above))
-        for store, node, _, next_node, step, call in self._kept:
+        for store, node, nearest, next_node, step, call in self._kept:
             store.was_checked |= not found.capped and len(found.numbers) < _MOST_NODES_WALKED
+            store.gets_backward |= not reached.isdisjoint(nearest)
             if node in reached:
-                store.gets_backward = True
                 store.is_used_by_later_step |= step < self.trace.steps
                 store.is_used_later_in_step |= step == self.trace.steps and newest >= next_node
             if store.is_passed_in and call is not None and call.first_node is not None:
@@ -191,6 +200,14 @@ class Recorder:
                 ref = self._young[id(tensor)] = weakref.ref(tensor)
                 if (origin := origin or self._origin(frame)) and len(trace.tensors) < _MOST_RECORDED:
                     trace.tensors[id(tensor)] = ref, origin
+
+
+def _is_under_lightning(frame: FrameType | None) -> bool:
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        if "lightning" in str(frame.f_globals.get("__name__")).partition(".")[0]:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _call_from_user(stack: Sequence[tuple[FrameType, Call]], origin: Origin) -> Call | None:

@@ -52,6 +52,10 @@ class Trace:
     """Of each function's first call."""
     retains_graph: Origin | None = None
     """A backward that was given `retain_graph=True`."""
+    hooks: list[tuple[weakref.ref[dict[int, object]], Origin, int]] = field(default_factory=list)
+    """Each dict that a hook was registered in, with the line and the step."""
+    under_lightning: set[CodeType] = field(default_factory=set)
+    """Libraries' functions that Lightning called for its own ends, such as logging."""
     pack_hooks: dict[Origin, PackHook] = field(default_factory=dict)
     node_numbers: list[int] = field(default_factory=list)
     node_origins: list[Origin | None] = field(default_factory=list)
@@ -74,6 +78,11 @@ class Trace:
     def origin_of_node(self, number: int) -> Origin | None:
         index = bisect_right(self.node_numbers, number) - 1
         return self.node_origins[index] if 0 <= index < len(self.node_origins) else None
+
+    def surviving_hooks(self) -> list[tuple[dict[int, object], Origin]]:
+        """Those of a step before the last, which a healthy run has dropped with its graph."""
+        earlier = ((ref(), origin) for ref, origin, step in self.hooks if step < self.steps - 1)
+        return [(hooks, origin) for hooks, origin in earlier if hooks]
 
     def survivors(self) -> list[tuple[Tensor, Origin]]:
         return [(tensor, origin) for ref, origin in self.tensors.values() if (tensor := ref()) is not None]

@@ -78,7 +78,7 @@ def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) 
         )
     if store and store.is_used_later_in_step and _is_read_back(holder, seen):
         return (
-            "The step reads it back for its loss, so detaching where it is stored would change the gradients.",
+            "The step reads it back, so detaching where it is stored could change the gradients.",
             f"at the end of each step, after backward, {f'call {exit_call}' if exit_call else 'clear it'}.",
         )
     note = ""
@@ -137,10 +137,10 @@ def _library_advice(holder: Holder, seen: Seen) -> Advice:
     library = seen.origin and distribution_of(seen.origin.line.file)
     line = seen.origin and seen.origin.users_line
     call = f"the call at {line.location}" if line else "the call that fills it"
-    upgrade = f"try a later release than {library}, or " if library else ""
+    upgrade = f"try a later release than {library}. Until then, " if library else ""
     return (
         f"It is a part of {library or 'a library'} that has no method to empty it.",
-        f"{upgrade}make {call} only as often as you must, and close or remove what it returns.",
+        f"{upgrade}make {call} once and not on every step, or undo what it adds when the step ends.",
     )
 
 

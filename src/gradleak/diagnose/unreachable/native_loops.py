@@ -62,19 +62,32 @@ def _tensor_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
             # A route through a long-lived object, such as the module, is not the hook's own.
             for held, _ in tensors_in(hook, shapes, lambda obj: shapes.of(obj).category is not objects.Category.MODULE):
                 if held is tensor or (node is not None and torch_private.has_graph(held) and leads_to(held, node)):
-                    return _hook_diagnosis(hook, tensors, evidence)
+                    return _hook_diagnosis(hook, _registration_of(hook, evidence), tensors, evidence)
     return None
 
 
+def _registration_of(hook: object, evidence: Evidence) -> Origin | None:
+    code = getattr(objects.plain_function(hook), "__code__", type(hook))
+    for hooks, origin in evidence.trace.surviving_hooks() if evidence.trace else ():
+        if any(getattr(objects.plain_function(one), "__code__", type(one)) is code for one in list(hooks.values())):
+            return origin
+    return evidence.line_with("register_hook")
+
+
 def _node_hook(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
-    hook = group.holders(evidence.census).hook if evidence.is_unexplained else None
-    return _hook_diagnosis(hook(), group.tensors(), evidence) if hook else None
+    """A node does not show its hooks. But one that was seen being registered lives on, and holds a graph."""
+    shapes, seen = Shapes(), evidence.census.sizer.seen
+    for hooks, origin in evidence.trace.surviving_hooks() if evidence.trace and evidence.is_unexplained else ():
+        for hook in () if id(hooks) in seen else list(hooks.values()):
+            held = (tensor for tensor, _ in tensors_in(hook, shapes, lambda obj: id(obj) not in seen))
+            if any(id(tensor) not in seen and torch_private.has_graph(tensor) for tensor in held):
+                return _hook_diagnosis(hook, origin, group.tensors(), evidence)
+    return None
 
 
-def _hook_diagnosis(hook: object, tensors: list[Tensor], evidence: Evidence) -> Diagnosis:
+def _hook_diagnosis(hook: object, origin: Origin | None, tensors: list[Tensor], evidence: Evidence) -> Diagnosis:
     function = objects.plain_function(hook)
     name = function.__name__ if function else objects.name_of(type(hook))
-    origin = evidence.line_with("register_hook", "register_prehook", near=function.__code__ if function else None)
     fix = "let the hook capture tensor.detach() in place of the tensor, or remove its handle after backward."
     if origin and not origin.line.is_users:
         fix = "try a later release of the library, or avoid the option or call that makes it register this hook."
@@ -98,7 +111,7 @@ def _create_graph(group: OrphanGroup, evidence: Evidence) -> Diagnosis | None:
     return _loop(
         grads,
         evidence,
-        evidence.line_with("create_graph", near=Tensor.backward.__code__),
+        evidence.line_with("create_graph", beside="backward"),
         culprit="backward(create_graph=True)",
         summary="backward(create_graph=True) ties each step's leaf to its own gradient",
         chain="leaf -> .grad -> grad_fn -> leaf",

@@ -122,8 +122,8 @@ class Search:
             attempt = known.get(identity)
             if attempt and attempt.diagnosis and group.streak.is_young and not attempt.diagnosis.finding.bytes_per_step:
                 attempt = None  # It had left too few graphs to weigh.
-            if attempt and attempt.diagnosis and attempt.trace is not evidence.trace:
-                attempt = None  # Its line can now be told.
+            if attempt and attempt.trace is not evidence.trace:
+                attempt = None  # A new trace may show the cause, or its line.
             # Circumstantial proofs may have been passed over for a suspect that has since come to nothing.
             if attempt is None or (evidence.is_unexplained and not (attempt.diagnosis or attempt.was_unexplained)):
                 if self._clock.cpu() - start > _SLOW_SECONDS:

@@ -36,7 +36,10 @@ def doubt_about(place: Place | None, store: Store | None, trace: Trace | None, c
 
 def _check(place: Place, store: Store, trace: Trace, census: Census) -> None:
     is_chain, storing = type(place.obj) is not list, store.origin.line
-    functions = [*store.functions, *(code for code in trace.lines_run if is_chain and _may_cut(code, storing.file))]
+    functions = [
+        *store.functions,
+        *(code for code in trace.lines_run if is_chain and _may_cut(code, storing.file, trace)),
+    ]
     source = Source([*census.files, storing.file, *_files_of_owners(place), *(code.co_filename for code in functions)])
     checked = {
         id(one): one for one in (source.definition(code) for code in functions if code.co_name not in _COMPREHENSIONS)
@@ -77,10 +80,14 @@ def _check_hooks(source: Source, store: Store) -> None:
             raise source.doubt(removals[0], "could remove the hook that fills it")
 
 
-def _may_cut(code: CodeType, storing_file: str) -> bool:
+def _may_cut(code: CodeType, storing_file: str, trace: Trace) -> bool:
     """Any line of the step may detach a chain: the user's, the storing file's, or a library's that says so."""
     file = code.co_filename
-    return not is_library_file(file) or file == storing_file or not _CUTS.isdisjoint(code.co_names)
+    return (
+        not is_library_file(file)
+        or file == storing_file
+        or not (_CUTS.isdisjoint(code.co_names) or code in trace.under_lightning)
+    )
 
 
 def _files_of_owners(place: Place) -> list[str]:

@@ -32,7 +32,8 @@ class Source:
             raise Doubt("there is too much source to read")
         for file in (file for file, text in self._texts.items() if not text):
             raise Doubt(f"the source of {file} could not be read")
-        self._nodes: dict[str, list[ast.AST]] = {}
+        self._nodes: dict[str, dict[str, list[Any]]] = {}
+        """By file and name. Functions stand under "def", and the module under "<module>"."""
         self._places: dict[int, tuple[ast.AST | None, str]] = {}
         self._uses: dict[str, list[Any]] = {}
 
@@ -41,23 +42,22 @@ class Source:
         if name not in self._uses:
             word = re.compile(rf"\b{re.escape(name)}\b")
             files = [file for file, text in self._texts.items() if name in text and word.search(text)]
-            self._uses[name] = [node for file in files for node in self._nodes_of(file) if name_of(node) == name]
+            self._uses[name] = [node for file in files for node in self._nodes_of(file).get(name, ())]
         return self._uses[name]
 
     def definition(self, code: CodeType) -> ast.AST:
         nodes = self._nodes_of(code.co_filename)
         if code.co_name == "<module>" or code.co_name.startswith("<cell"):
-            return nodes[0]
+            return nodes["<module>"][0]  # type: ignore[no-any-return]
         found = [
             node
-            for node in nodes
-            if isinstance(node, FUNCTIONS)
-            and getattr(node, "name", "<lambda>") == code.co_name
+            for node in nodes["def"]
+            if getattr(node, "name", "<lambda>") == code.co_name
             and min(one.lineno for one in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
         ]
         if len(found) != 1:
             raise Doubt(f"the source of {code.co_name} could not be found")
-        return found[0]
+        return found[0]  # type: ignore[no-any-return]
 
     def parent(self, node: ast.AST) -> Any:
         return self._places[id(node)][0]
@@ -89,7 +89,7 @@ class Source:
             return isinstance(scope, ast.ClassDef)
         return getattr(scope, "name", None) in CONSTRUCTORS and is_self(getattr(node, "value", None))
 
-    def _nodes_of(self, file: str) -> list[ast.AST]:
+    def _nodes_of(self, file: str) -> dict[str, list[Any]]:
         if file not in self._nodes:
             text = self._texts.setdefault(file, _text_of(file))
             if sum(len(self._texts[one]) for one in (file, *self._nodes)) > _MOST_CHARACTERS:
@@ -100,8 +100,11 @@ class Source:
                     nodes: list[ast.AST] = [ast.parse(text)]
             except (SyntaxError, ValueError, RecursionError):
                 raise Doubt(f"{file} has been edited since it was imported") from None
-            self._nodes[file], self._places[id(nodes[0])] = nodes, (None, file)
+            index = self._nodes[file] = {"<module>": nodes[:1], "def": []}
+            self._places[id(nodes[0])] = None, file
             for node in nodes:
+                if name := "def" if isinstance(node, FUNCTIONS) else name_of(node):
+                    index.setdefault(name, []).append(node)
                 for child in ast.iter_child_nodes(node):
                     self._places[id(child)] = node, file
                     nodes.append(child)
