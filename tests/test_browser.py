@@ -12,7 +12,9 @@ import threading
 from pathlib import Path
 
 import pytest
+from support import Job, only, watch
 
+from gradleak import Report
 from gradleak.cli import main
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -80,6 +82,13 @@ def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
     assert "output -> grad_fn -> ctx.std -> output" in text.inner_text()
     photograph(page, "text")
 
+    page.get_by_text(re.compile(r"^\s*images\s*$", re.I)).first.click()
+    picture = page.locator("tf-image-loader", has_text="gradleak/step_memory").locator("img[src]").first
+    page.wait_for_function(
+        "image => image.naturalHeight > 200 && image.clientWidth == image.naturalWidth", arg=picture.element_handle()
+    )
+    photograph(page, "images")
+
 
 def test_the_html_report_draws_its_charts_and_asks_for_nothing(demo, page):
     assert main(["report", str(demo / "leaky/version_0/gradleak/report.json"), "--html", "page.html"]) == 0
@@ -91,5 +100,30 @@ def test_the_html_report_draws_its_charts_and_asks_for_nothing(demo, page):
     sizes = [chart.bounding_box() for chart in page.locator(".charts svg").all()]
     assert len(sizes) >= 3
     assert all(size["width"] > 400 and size["height"] > 200 for size in sizes)
+
+    memory = Report.load(demo / "leaky/version_0/gradleak/report.json").memory
+    parts, modules = page.locator(".bars").all()
+    widths = [bar.bounding_box()["width"] for bar in parts.locator(".bar").all()]
+    sizes = list(memory.parts.values())
+    assert widths == pytest.approx([max(widths) * size / max(sizes) for size in sizes], abs=1.5)
+    assert modules.locator("th").all_text_contents() == [path or "(top level)" for path in memory.by_module]
     assert len(requests) == 1
     photograph(page, "report")
+
+
+def test_the_page_marks_a_leak_on_its_curve(page):
+    class StartsLate(Job):
+        def after(self, loss, hidden):
+            if self.batches_seen >= 40:
+                self.kept.append(hidden.detach().repeat(8, 1))
+
+    finding = only(watch(StartsLate(), 200, max_growth="40 MiB", on_leak="stop"))
+    assert 35 <= finding.began_at <= 45 < finding.suspected_at < finding.step
+    assert main(["report", "gradleak/report.json", "--html", "page.html"]) == 0
+    page.goto(Path("page.html").resolve().as_uri())
+    curve = page.locator(".curve svg")
+    assert curve.bounding_box()["width"] > 800
+    steps = {"growth began": finding.began_at, "suspected": finding.suspected_at, "confirmed": finding.step}
+    for mark in (*(f"{event} at step {step}" for event, step in steps.items()), "forecast: out of", "limit between"):
+        assert curve.get_by_text(mark).is_visible(), mark
+    photograph(page, "leak")

@@ -6,13 +6,14 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from gradleak.errors import LeakWarning
 from gradleak.faults import Faults
 from gradleak.messages import say
 from gradleak.report import text
 from gradleak.report.finding import Finding, calls_for_action
+from gradleak.report.memory import StepMemory
 from gradleak.report.report import Report
 from gradleak.report.store import Store
 
@@ -29,6 +30,13 @@ class Charts(Protocol):
     def text(self, diagnosis: str, step: int) -> None: ...
 
 
+@runtime_checkable
+class Pictures(Protocol):
+    """Charts that can also show where a step's memory goes."""
+
+    def memory(self, memory: StepMemory, step: int) -> None: ...
+
+
 class Publisher:
     def __init__(self, on_leak: str, store: Store | None, charts: Sequence[Charts], faults: Faults) -> None:
         self._on_leak = on_leak
@@ -39,6 +47,7 @@ class Publisher:
         """By culprit, what the user was last told."""
         self._withdrawals: Counter[str] = Counter()
         self._charted = ""
+        self._drawn: StepMemory | None = None
         self._path: str | None = None
 
     def chart(self, rows: Iterable[Row]) -> None:
@@ -47,6 +56,7 @@ class Publisher:
                 self._faults.run(f"writing to logger {index + 1}", charts.scalars, row, position)
 
     def write(self, report: Report, rank: int) -> None:
+        self._draw(report)
         stem = f"report-rank{rank}" if rank else "report"
         if self._store is not None:
             self._path = self._faults.attempt(f"writing {self._store.path(stem)}.json", self._store.write, report, stem)
@@ -87,6 +97,13 @@ class Publisher:
         if notable and self._path:
             lines.append(text.printable(f"Report: {self._path}"))
         say("\n".join(lines), logging.WARNING if notable else logging.INFO)
+
+    def _draw(self, report: Report) -> None:
+        if report.memory is not None and report.memory != self._drawn:
+            self._drawn = report.memory
+            for index, charts in enumerate(self._charts):
+                if isinstance(charts, Pictures):
+                    self._faults.run(f"writing to logger {index + 1}", charts.memory, report.memory, report.steps)
 
     def _announce(self, finding: Finding, report: Report) -> None:
         if not calls_for_action(finding) or report.out_of_memory:

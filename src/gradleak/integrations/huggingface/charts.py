@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gradleak.report.memory import StepMemory
 from gradleak.report.tensorboard import TensorBoardCharts
 
 
@@ -31,6 +32,11 @@ class TrainerCharts:
         self.find_writer()
         if self._charts is not None:
             self._charts.text(diagnosis, step + 1)
+
+    def memory(self, memory: StepMemory, step: int) -> None:
+        self.find_writer()
+        if self._charts is not None:
+            self._charts.memory(memory, step)
 
     def close(self) -> None:
         # A writer that was closed opens a new file when it is next written to.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradleak.report import tags
+from gradleak.report.memory import StepMemory
 from gradleak.report.publisher import Charts, Row
 from gradleak.report.tensorboard import TensorBoardCharts
 
@@ -16,7 +17,7 @@ class _AnyLogger:
     It goes to the logger itself, as `pl_module.log_dict` costs five times as much, even on steps that are not logged.
     """
 
-    def __init__(self, logger: Any, every: int, board: Charts | None) -> None:
+    def __init__(self, logger: Any, every: int, board: TensorBoardCharts | None) -> None:
         self._logger, self._every, self._board = logger, every, board
         self._separator = getattr(logger, "group_separator", "/")
         self._last_step = -1
@@ -33,6 +34,10 @@ class _AnyLogger:
         self._log_held_back()
         if self._board is not None:
             self._board.text(diagnosis, step)
+
+    def memory(self, memory: StepMemory, step: int) -> None:
+        if self._board is not None:
+            self._board.memory(memory, step)
 
     def _log_held_back(self) -> None:
         if self._held_back is not None:
