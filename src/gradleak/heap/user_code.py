@@ -18,6 +18,7 @@ _DEMO = os.path.join(_OWN, "demo", "")
 _IS_INLINE = sys.argv[:1] == ["-c"]
 _MACHINERY = re.compile(
     r"-packages[/\\](torch|(pytorch_)?lightning(_\w+)?|tensorboard|google|numpy|tqdm|rich)[/\\]|contextlib\.py$"
+    r"|-packages[/\\](accelerate[/\\]|deepspeed[/\\]|transformers[/\\](train|optimization|utils[/\\]|integrations[/\\]))"
 )
 _FRAMEWORKS = frozenset({"builtins", "gradleak", "lightning", "pytorch_lightning", "torch", "transformers"})
 
