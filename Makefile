@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test test-cuda lint bench check-install
+.PHONY: demo test test-cuda lint bench bench-quick check-install
 
 demo: $(READY)
 	$(BIN)/gradleak demo
@@ -21,6 +21,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# About five minutes.
+bench-quick: $(READY)
+	$(BIN)/python -m benchmarks.overhead transformer linear --rounds 3 --callbacks LeakMonitor $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead $(ARGS)

@@ -1,6 +1,6 @@
 """Compares no callback, LeakMonitor, DeviceStatsMonitor and a gc scan, on the same jobs in one run.
 
-    python -m benchmarks.overhead [JOB ...] [--rounds N]
+    python -m benchmarks.overhead [JOB ...] [--rounds N] [--baseline SRC]
 
 Each fit gets a process of its own, so every one pays for its start-up.
 """
@@ -9,8 +9,10 @@ import argparse
 import gc
 import json
 import logging
+import os
 import platform
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -21,7 +23,6 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks.jobs import JOBS
 from benchmarks.turns import Turns, keep_to_one_core, run_in_turns, shift_heap
-from gradleak import LeakMonitor
 
 # The scan costs the same on every step, and too much to sit through.
 SCANNED_STEPS = 10
@@ -35,10 +36,18 @@ class GcScan(L.Callback):
         trainer.logger.log_metrics({"tensors": count}, trainer.global_step)
 
 
+def leak_monitor(source=None):
+    sys.path[:0] = [source] if source else []
+    from gradleak import LeakMonitor
+
+    return LeakMonitor()
+
+
 CALLBACKS = {
     "none": None,
     "none again": None,  # Two processes that do the same differ too. This shows by how much.
-    "LeakMonitor": LeakMonitor,
+    "LeakMonitor": leak_monitor,
+    "baseline": lambda: leak_monitor(os.environ["BASELINE_SOURCE"]),
     "DeviceStatsMonitor": DeviceStatsMonitor,
     "gc scan": GcScan,
 }
@@ -59,7 +68,8 @@ def time_hooks(callback):
 
         return call
 
-    for name in vars(type(callback)):
+    own = (kind for kind in type(callback).__mro__ if kind.__name__ not in ("Callback", "object"))
+    for name in {name for kind in own for name in vars(kind)}:
         if name.startswith("on_") or name in ("setup", "teardown"):
             setattr(callback, name, timed(getattr(callback, name)))
     return clock
@@ -97,7 +107,7 @@ def fit(job_name, callback_name):
         turns.take()
         trainer.fit(job)
         turns.end()
-    findings = [finding.culprit for finding in callback.report.findings] if kind is LeakMonitor else []
+    findings = [finding.culprit for finding in callback.report.findings] if hasattr(callback, "report") else []
     return {"step": turns.seconds / steps, "hooks": clock[0] / steps, "pause": clock[1], "findings": findings}
 
 
@@ -141,7 +151,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--callbacks", nargs="+", choices=list(CALLBACKS)[1:], default=list(CALLBACKS)[1:])
+    others = [name for name in CALLBACKS if name not in ("none", "baseline")]
+    parser.add_argument("--callbacks", nargs="+", choices=others, default=others)
+    parser.add_argument("--baseline", metavar="SRC", help="also time the LeakMonitor in another checkout's src folder")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
@@ -149,6 +161,9 @@ def main():
     if options.one:
         print(json.dumps(fit(options.jobs[0], options.one)))
         return
+    if options.baseline:
+        os.environ["BASELINE_SOURCE"] = os.path.abspath(options.baseline)
+        options.callbacks = [*options.callbacks, "baseline"]
     keep_to_one_core()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU, one thread"
     print(f"{device}; torch {torch.__version__}, Lightning {L.__version__}, Python {platform.python_version()}\n")
