@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from support import ROOT, events, needs_saved_tensors, only
@@ -43,3 +46,15 @@ def test_fine_tuning_distilgpt2_healthy_and_leaky():
     assert all(0 < event.value < 6 for event in events("lightning_logs/version_0").Scalars("train_loss"))
     report = finetune_gpt2.main(["--leaky"])
     assert (report.halted, report.steps <= 5, only(report).culprit) == (True, True, "LeakyStd.ctx.std")
+
+
+@pytest.mark.download
+def test_fine_tuning_distilgpt2_with_the_trainer_is_halted_by_its_leak():
+    pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    from examples import finetune_with_trainer
+
+    report = finetune_with_trainer.main(["--leaky"])
+    assert (report.halted, report.steps < 20, only(report).source) == (True, True, "self.losses.append(loss)")
+    assert Path(report.checkpoint, "optimizer.pt").is_file()
+    shutil.rmtree(report.checkpoint)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from support import Cyclic, Hoarder, Job, Validated, batches, only, run_python, trainer_for, watch
+from support import Cyclic, Hoarder, Job, Validated, batches, only, run_python, run_script, trainer_for, watch
 
 from gradleak import LeakError, LeakMonitor, LeakWarning, Report
 
@@ -149,3 +149,37 @@ def test_an_out_of_memory_error_is_explained_and_goes_on_unchanged(base, verdict
     assert verdict in caplog.text
     assert [finding.culprit for finding in report.findings] == ["pl_module.kept"] * (base is Hoarder)
     assert ("pl_module.kept" if base is Hoarder else "pl_module (parameters") in "".join(report.out_of_memory[2:])
+
+
+DYING = """
+import os, signal, sys, torch
+from support import Hoarder, trainer_for
+from gradleak import LeakMonitor
+
+class Dies(Hoarder):
+    def after(self, loss, hidden):
+        super().after(loss, hidden)
+        if self.batches_seen == 50 and self.global_rank == self.trainer.world_size - 1:
+            os.kill(os.getpid(), signal.SIGKILL) if self.global_rank == 0 else torch.empty(2**60, dtype=torch.uint8)
+
+monitor = LeakMonitor(patience=20)
+try:
+    trainer_for(monitor, **OPTIONS).fit(Dies())
+finally:
+    print(monitor.report)
+"""
+
+
+def test_a_spawned_ranks_out_of_memory_error_is_explained(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
+    result = run_script(DYING.replace("**OPTIONS", "strategy='ddp_fork', devices=2"))
+    assert "out of memory after 50 batches" in result.stdout, result.stderr
+    assert "pl_module.kept" in "\n".join(Report.load("gradleak/report-rank1.json").out_of_memory)
+
+
+def test_a_run_that_is_killed_leaves_its_findings_in_an_unfinished_report():
+    watch(Job(), 5)
+    assert run_script(DYING.replace(", **OPTIONS", "")).returncode == -9
+    report = Report.load("gradleak/report.json")
+    assert (report.finished, only(report).culprit, "did not finish" in str(report)) == (False, "pl_module.kept", True)

@@ -42,7 +42,8 @@ class WatchedLoop(Loop):
         return ()
 
     def charts(self) -> Sequence[Charts]:
-        return [*self.own_charts(), *([self._relay] if self._relay else [])]
+        relayed = Faults().run("opening the charts", self._relay.open_charts) if self._relay else None
+        return [*self.own_charts(), *filter(None, [relayed])]
 
     def close(self) -> None:
         if self._relay is not None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Callable, NamedTuple
 
@@ -28,6 +27,7 @@ from gradleak.report.finding import Finding
 _WARM_UP_CALLS = 2
 _COUNTED_CALLS = 3
 _CALLS_FOR_A_CYCLE = 8
+_DIAGNOSED_CALLS = 20
 # So many calls come before each further count. A cache that has filled by one of them passes.
 _STAGES = (8, 24, 32)
 # Growth that has no diagnosis may be a cache that is known to have a bound, and gets longer.
@@ -57,59 +57,59 @@ def leak_of(call: Callable[[], None], fixtures: Mapping[str, object], module: st
     """The diagnosis, or None if the calls leave nothing behind."""
     __tracebackhide__ = True
     loop = _Calls(Roots(fixtures, modules=(module,)))
-    for _ in range(_WARM_UP_CALLS):
-        call()
+    _repeat(call, _WARM_UP_CALLS)
     before, functions = _alive(), LiveFunctions()
     # The collector would erase a Function's cycle, which is the commonest leak.
     with collector_paused():
-        for _ in range(_COUNTED_CALLS):
-            call()
-        if sum(functions.read().values()) >= _COUNTED_CALLS and (cycles := _cycles(call, loop)):
-            return _diagnosis(cycles)
+        _repeat(call, _COUNTED_CALLS)
+        if sum(functions.read().values()) >= _COUNTED_CALLS:
+            findings = _findings(call, loop, _CALLS_FOR_A_CYCLE)
+            if cycles := [finding for finding in findings if finding.kind == "function_cycle"]:
+                return _diagnosis(cycles)
     return _growth(call, loop) if _has_grown(_gain_since(before)) else None
 
 
-def _cycles(call: Callable[[], None], loop: Loop) -> list[Finding]:
-    with _engine_for(loop) as engine:
-        _run(call, engine, _CALLS_FOR_A_CYCLE)
-        return [finding for finding in engine.findings.findings() if finding.kind == "function_cycle"]
-
-
 def _growth(call: Callable[[], None], loop: Loop) -> str | None:
-    with _engine_for(loop) as engine:
-        for number, calls in enumerate((*_STAGES, *_LONG_STAGES), 1):
-            _run(call, engine, calls)
-            before = _alive()
-            _run(call, engine, _COUNTED_CALLS)
-            if not _has_grown(gain := _gain_since(before)):
-                return None
-            findings = engine.findings.findings()
-            leaked = gain.bytes / _COUNTED_CALLS * engine.progress.step
-            if leaked > _MOST_LEAKED or (findings and number >= len(_STAGES)):
-                break
-    if findings:
-        return _diagnosis(findings)
-    if gain.tensors < _COUNTED_CALLS and leaked <= _MOST_LEAKED:
+    __tracebackhide__ = True
+    calls = 0
+    for stage in (*_STAGES, *_LONG_STAGES):
+        _repeat(call, stage)
+        before = _alive()
+        _repeat(call, _COUNTED_CALLS)
+        if not _has_grown(gain := _gain_since(before)):
+            return None
+        calls += stage + _COUNTED_CALLS
+        is_too_large = gain.bytes / _COUNTED_CALLS * calls > _MOST_LEAKED
+        if (is_too_large or stage == _STAGES[-1]) and (findings := _findings(call, loop)):
+            return _diagnosis(findings)
+        if is_too_large:
+            break
+    if gain.tensors < _COUNTED_CALLS and not is_too_large:
         return None  # What the last call keeps may just have been larger each time.
     tensors, size = units.counted(gain.tensors / _COUNTED_CALLS, "tensor"), units.size(gain.bytes / _COUNTED_CALLS)
     return f"Each call leaves {tensors} and {size} behind. No path from the test's fixtures or globals leads to them."
 
 
-@contextmanager
-def _engine_for(loop: Loop) -> Iterator[Engine]:
+def _findings(call: Callable[[], None], loop: Loop, most_calls: int = _DIAGNOSED_CALLS) -> list[Finding]:
+    __tracebackhide__ = True
     engine = Engine(Options(patience=_PATIENCE), loop, Faults(), Sensors(), Clock())
     engine.is_exhaustive = True
     try:
-        yield engine
+        for step in range(most_calls):
+            call()
+            engine.step(None, step, is_logged=False)
+            # A holder's line is known a few steps after the holder.
+            if (findings := engine.findings.findings()) and all(finding.location for finding in findings):
+                break
+        return findings
     finally:
         engine.close()
 
 
-def _run(call: Callable[[], None], engine: Engine, calls: int) -> None:
+def _repeat(call: Callable[[], None], times: int) -> None:
     __tracebackhide__ = True
-    for _ in range(calls):
+    for _ in range(times):
         call()
-        engine.step(None, engine.progress.step, is_logged=False)
 
 
 def _alive() -> _Alive:

@@ -15,6 +15,9 @@ from gradleak.measure.gpu import started_device
 from gradleak.report import units
 from gradleak.report.finding import Finding
 
+# What follows a container's name in a line that adds to it.
+_STORE = r"((\[.*\])?(\.(append|extend|add|insert|update|setdefault)\(|\s*\+=)|\[.*\]\s*=[^=])"
+
 
 def finding_for(gain: Gain) -> Finding:
     size, path = gain.size, gain.path
@@ -49,8 +52,7 @@ def finding_for(gain: Gain) -> Finding:
 
 def _line_that_fills(name: str) -> Origin | None:
     """The store ran between two runs, when nothing was watching. It is shown only if one line alone looks like it."""
-    store = re.compile(rf"^[^#]*\b{re.escape(name)}(\[.*\])?(\.(append|extend|add|insert|update|setdefault)\(|\s*\+=)")
-    item = re.compile(rf"^[^#=]*\b{re.escape(name)}\[.*\]\s*=[^=]")
+    store = re.compile(rf"\s*([\w.]+\.)?{re.escape(name)}{_STORE}")
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     files = {
         frame.f_code.co_filename for frame in frames if not str(frame.f_globals.get("__name__")).startswith("gradleak.")
@@ -60,6 +62,6 @@ def _line_that_fills(name: str) -> Origin | None:
         for file in files
         if not is_library_file(file)
         for number, text in enumerate(linecache.getlines(file), 1)
-        if store.match(text) or item.match(text)
+        if store.match(text)
     ]
     return Origin(lines[0], is_certain=False) if len(lines) == 1 else None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from gradleak.integrations.launcher.parts import Origin, Part
 from gradleak.integrations.launcher.settings import Settings
 from gradleak.loop import Loop
+from gradleak.report.publisher import Charts
 from gradleak.report.report import Report
 from gradleak.report.store import Store
 from gradleak.report.tensorboard import TensorBoardCharts
@@ -20,7 +20,7 @@ _FLUSH_SECONDS = 5
 
 
 class Relay(Store):
-    """Takes the place of a loop's store, and is one of its charts."""
+    """Takes the place of a loop's store."""
 
     def __init__(self, settings: Settings, loop: Loop, is_automatic: bool, group: str | None = None) -> None:
         # A monitor that the script made itself goes on writing where it would have.
@@ -30,7 +30,6 @@ class Relay(Store):
         self._settings, self._ranks, self._group = settings, loop.ranks, group
         self._started, self._is_training, self._is_quiet = time.time_ns(), loop.phase == "training", is_automatic
         self._writer: Any = None
-        self._charts: TensorBoardCharts | None = None
         loop.store, loop.is_quiet = self, is_automatic
         loop.log_every = loop.log_every or _LOG_EVERY
 
@@ -41,25 +40,17 @@ class Relay(Store):
             Part(origin, report).save(self._settings.scratch)
         return self._own.write(report, stem) if self._own else os.path.join(self._settings.folder, "report.json")
 
-    def scalars(self, row: Mapping[str, float], step: int) -> None:
-        self._opened().scalars(row, step)
+    def open_charts(self) -> Charts:
+        from torch.utils.tensorboard import SummaryWriter
 
-    def text(self, diagnosis: str, step: int) -> None:
-        self._opened().text(diagnosis, step)
+        # With `purge_step`, TensorBoard hides what an earlier command logged to the same folder.
+        folder = os.path.join(self._settings.folder, self._claim_run_name())
+        self._writer = SummaryWriter(folder, purge_step=0, flush_secs=_FLUSH_SECONDS)
+        return TensorBoardCharts(self._writer)
 
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
-
-    def _opened(self) -> TensorBoardCharts:
-        if self._charts is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # With `purge_step`, TensorBoard hides what an earlier command logged to the same folder.
-            folder = os.path.join(self._settings.folder, self._claim_run_name())
-            self._writer = SummaryWriter(folder, purge_step=0, flush_secs=_FLUSH_SECONDS)
-            self._charts = TensorBoardCharts(self._writer)
-        return self._charts
 
     def _claim_run_name(self) -> str:
         """Rank 0's first training is the folder itself. All other runs get folders such as `rank1-run2`."""

@@ -56,14 +56,14 @@ class Script:
             self._evaluation = self._loop_call = None
             # Validation, a rollout or an unrolled cell comes round again, and is worth a session only if it is longer.
             self._calls_needed = max(self._calls_needed, 2 * evaluation.steps)
-            evaluation.give_way()
+            self._may_halt(evaluation.give_way)
         self._training = self._training or self._start("training")
         if self._training is not None:
             self._training.see_losses(losses)
 
     def after_backward(self) -> None:
         if self._training is not None and self._is_watched(is_backward=True):
-            self._step(self._training)
+            self._may_halt(self._training.step)
 
     def after_module(self, module: torch.nn.Module, call_site: int, output: object) -> None:
         """One call that repeats marks the steps, however many other modules the loop calls."""
@@ -83,7 +83,7 @@ class Script:
             run.see_output(output, is_in_eval_mode=not getattr(module, "training", True))
             # The calls that showed this to be a loop were steps too.
             for _ in range(count if count == _CALLS_THAT_MAKE_A_LOOP and not run.steps else 1):
-                self._step(run)
+                self._may_halt(run.step)
 
     def run_to_the_end(self, function: Callable[..., object], *args: object) -> None:
         try:
@@ -116,12 +116,12 @@ class Script:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHER_FINALIZERS)
         return ScriptRun(self._settings, phase, self._started)
 
-    def _step(self, run: ScriptRun) -> None:
+    def _may_halt(self, action: Callable[[], None]) -> None:
         try:
-            run.step()
-        except BaseException:
-            if run.is_halted:
-                self._end(None)
+            action()
+        except LeakError:
+            # A script that catches it goes on unwatched, as a second error would only land in its handler.
+            self._end(None)
             raise
 
     def _at_exit(self) -> None:
@@ -135,7 +135,7 @@ class Script:
         self._has_ended = True
         # The error belongs to the loop that was running.
         for run in filter(None, (self._evaluation, self._training)):
-            self._faults.attempt("ending the run", run.end, error)
+            self._faults.attempt("ending the run", run.end, error, self._training not in (None, run))
             error = None
         self._training = self._evaluation = None
 

@@ -19,6 +19,7 @@ from gradleak.integrations.launcher.group_halt import GroupHalt
 from gradleak.integrations.launcher.settings import Settings
 from gradleak.integrations.own_rank import OwnRank
 from gradleak.measure.gpu import started_device
+from gradleak.report.finding import Finding
 from gradleak.report.report import Report
 
 
@@ -28,7 +29,6 @@ class ScriptRun:
     def __init__(self, settings: Settings, phase: str, process_started: int) -> None:
         options = settings.options
         self.steps = 0
-        self.is_halted = False
         self._faults = Faults()
         self._group = (
             GroupHalt.of_this_process(settings.scratch, process_started) if options.on_leak != "warn" else None
@@ -67,10 +67,8 @@ class ScriptRun:
                 self._session.step()
             except LeakError as error:
                 if self._group is None or not self._faults.attempt("telling the other ranks", self._post, error.report):
-                    self.is_halted = True
                     raise LeakError(error.report) from None
         if self._group is not None and (report := self._group.due(self.steps if is_training else math.inf)) is not None:
-            self.is_halted = True
             raise LeakError(report)
 
     def _post(self, report: Report) -> bool:
@@ -84,19 +82,31 @@ class ScriptRun:
         """A backward has come, so this loop was validation, or the forward pass of one long step."""
         if self._loop.updates:
             self._session.finish()
-            return
-        self._session.close()
-        confirmed = [finding for finding in self._session.report.findings if finding.confirmed]
-        if self._loop.store is not None:
-            self._faults.attempt("writing the report", self._loop.store.write, Report(confirmed, steps=self.steps))
-
-    def end(self, error: BaseException | None) -> None:
-        self._loop.has_returned = True
-        if error is None:
-            self._session.finish()
         else:
+            self._session.close()
+        self._withdraw_suspects(but_for_graphs=bool(self._loop.updates))
+
+    def end(self, error: BaseException | None, is_beside_training: bool) -> None:
+        self._loop.has_returned = True
+        if error is not None:
             self._loop.failed_locals = _locals_in(error)
             self._session.fail(error)
+            return
+        self._session.finish()
+        if is_beside_training:
+            self._withdraw_suspects(but_for_graphs=True)
+
+    def _withdraw_suspects(self, but_for_graphs: bool) -> None:
+        """To gather predictions is what a training script evaluates for, and this evaluation had room for them."""
+
+        def stands(finding: Finding) -> bool:
+            return finding.confirmed or (but_for_graphs and finding.kind == "retained_graph")
+
+        report = self._session.report
+        findings, released = ([*filter(stands, some)] for some in (report.findings, report.released))
+        if self._loop.store is not None:
+            final = replace(report, findings=findings, released=released, finished=True)
+            self._faults.attempt("writing the report", self._loop.store.write, final)
 
 
 class _ScriptLoop(WatchedLoop):

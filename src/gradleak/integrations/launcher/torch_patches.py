@@ -11,6 +11,9 @@ import torch
 
 from gradleak.integrations.launcher.script import Script
 
+# There is a task where checkpointing recomputes or starts a backward of its own, which may be on a device's thread.
+_graph_task, _NO_TASK = torch._C._current_graph_task_id, -1
+
 
 class _Thread(threading.local):
     in_backward = in_module = False
@@ -31,7 +34,7 @@ class TorchPatches:
     def hide_from_dynamo(self) -> None:
         """Dynamo would compile the wrappers and all that they call, and recompile them for each module."""
         dynamo = sys.modules["torch._dynamo"]
-        self._is_compiling = dynamo.is_compiling
+        self._is_compiling = getattr(torch.compiler, "is_dynamo_compiling", dynamo.is_compiling)
         self._before_backward = dynamo.disable(self._before_backward)
         self._after_backward = dynamo.disable(self._after_backward)
         self._after_module = dynamo.disable(self._after_module)
@@ -44,7 +47,7 @@ class TorchPatches:
 
         @functools.wraps(original)
         def backward(*args: Any, **kwargs: Any) -> None:
-            if thread.in_backward or _is_inside_backward():
+            if thread.in_backward or _graph_task() != _NO_TASK:
                 return original(*args, **kwargs)
             self._before_backward(args[0] if args else kwargs.get("tensors"))
             thread.in_backward = True
@@ -70,7 +73,7 @@ class TorchPatches:
                 output = original(module, *args, **kwargs)
             finally:
                 thread.in_module = False
-            if not _is_inside_backward():
+            if _graph_task() == _NO_TASK:
                 self._after_module(module, sys._getframe(1).f_lasti, output)
             return output
 
@@ -88,8 +91,3 @@ class TorchPatches:
             original(functools.partial(self._script.run_to_the_end, function), *args)
 
         spawn._wrap = wrap
-
-
-def _is_inside_backward() -> bool:
-    """True where checkpointing recomputes or starts a backward of its own, which may be on a device's thread."""
-    return torch._C._current_graph_task_id() != -1
