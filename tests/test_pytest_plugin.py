@@ -113,9 +113,8 @@ def test_the_marker_fails_leaks_with_their_diagnosis_and_passes_caches():
 
 @pytest.mark.parametrize("marker", ["", "@pytest.mark.no_leaks(3)"])
 def test_it_is_found_on_install_and_imports_no_torch_unless_a_test_is_checked(marker):
-    Path("test_it.py").write_text(
-        f"import pytest, sys\n{marker}\ndef test_it():\n    pass\ndef test_after():\n    assert 'torch' not in sys.modules"
-    )
+    lines = ["import pytest, sys", marker, "def test_it(): pass", "def test_after(): assert 'torch' not in sys.modules"]
+    Path("test_it.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "pytest", "--strict-markers", "-p", "no:hypothesispytest", "test_it.py"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=240).stdout
     assert ("1 failed, 1 passed" in output and "takes no arguments" in output) if marker else "2 passed" in output
