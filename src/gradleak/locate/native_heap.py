@@ -1,0 +1,110 @@
+"""Reads the C heap after every traced line, and notes the change that no Python object or tensor accounts for."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from types import FrameType
+from typing import Callable
+
+from torch import Tensor
+
+from gradleak import torch_private
+from gradleak.clock import Clock
+from gradleak.heap.sizes import BYTES_PER_TENSOR, storages_of
+from gradleak.heap.user_code import is_framework_file, is_library_file, is_standard_file
+from gradleak.locate.heap_changes import HeapChanges
+from gradleak.locate.python_allocations import PythonAllocations
+from gradleak.locate.tracer import Tracer
+
+_SECONDS_PER_STEP, _SECONDS_IN_ALL = 0.5, 1.5
+# mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one.
+_SLOW_SECONDS = 0.0005
+_YOUNGEST = 100
+_MOST_STORAGES = 500
+_LEAST_CHANGE = 256
+
+
+class HeapRecorder:
+    def __init__(self, read_heap: Callable[[], int | None], clock: Clock) -> None:
+        self.changes = HeapChanges()
+        self.tracer = Tracer(self)
+        self.python = PythonAllocations()
+        self._read_heap, self._clock = read_heap, clock
+        self._storages: dict[int, tuple[int, Callable[[], bool]]] = {}
+        """For each that was seen: the bytes that were put down to it, and whether it has been freed."""
+        self._seconds = defaultdict[int, float](float)
+        """What the readings have cost, by step."""
+        self._quickest = float("inf")
+        self._heap = self._python = self._next_node = 0
+
+    def resume(self) -> None:
+        """What was allocated while it was paused counts for no line."""
+        self._tensors_change(0)
+        self._heap, self._python = self._read_heap() or 0, self.python.read()
+        self._next_node = torch_private.next_sequence_number()
+        self.tracer.resume()
+
+    def close(self) -> None:
+        self.tracer.stop()
+        self.python.close()
+        self._storages = {}
+
+    def line_began(self, frame: FrameType) -> None:
+        """Only the end of a line matters."""
+
+    def called(self, frame: FrameType) -> None:
+        """Only the end of a line matters."""
+
+    def line_ended(self, frame: FrameType | None) -> None:
+        if self._quickest > _SLOW_SECONDS and self._seconds and self._is_in_library(frame):
+            return  # It counts for the user's calling line, which saves most of the readings.
+        start = self._clock.cpu()
+        heap, python = self._read_heap() or 0, self.python.read()
+        self._spend(self._clock.cpu() - start)
+        change, pythons = heap - self._heap, python - self._python
+        next_node = torch_private.next_sequence_number()
+        made_nodes = next_node != self._next_node
+        self._heap, self._python, self._next_node = heap, python, next_node
+        if abs(change) < _LEAST_CHANGE:
+            return
+        # Python's small objects are not in the heap, so they can account for no more than its change.
+        change -= sorted((0, pythons, change))[1]
+        change -= self._tensors_change(change)
+        if frame is not None:
+            self.changes.add(self.tracer.lines(frame), frame.f_code, change, made_nodes)
+        if self._quickest <= _SLOW_SECONDS:
+            # These notes have taken memory too.
+            self._heap, self._python = self._read_heap() or 0, self.python.read()
+
+    def _is_in_library(self, frame: FrameType | None) -> bool:
+        innermost = next(self.tracer.stack(frame), None)
+        return innermost is not None and is_library_file(innermost[0].f_code.co_filename)
+
+    def _spend(self, seconds: float) -> None:
+        self._quickest = min(self._quickest, seconds)
+        self._seconds[self.changes.steps] += seconds
+        if self._seconds[self.changes.steps] > _SECONDS_PER_STEP or sum(self._seconds.values()) > _SECONDS_IN_ALL:
+            self.tracer.stop()
+
+    def _tensors_change(self, room: int) -> int:
+        """The bytes of the storages that are new, less those that have died. A new one must fit in `room`."""
+        dead = [identity for identity, (_, is_freed) in self._storages.items() if is_freed()]
+        change = -sum(self._storages.pop(identity)[0] for identity in dead)
+        # What was made last stands at the end of the collector's youngest generation.
+        young = [one for one in gc.get_objects(0)[-_YOUNGEST:] if type(one) is Tensor]
+        self.tracer.events_left -= len(young) + len(self._storages) // 8
+        with torch_private.no_overrides():
+            for tensor in young:
+                for identity, size, device in storages_of(tensor)[:1]:
+                    if identity not in self._storages and len(self._storages) < _MOST_STORAGES:
+                        # One that does not fit is a view of an older storage, or its bytes are an array's.
+                        is_new = device == "cpu" and change + size <= room + BYTES_PER_TENSOR
+                        self._storages[identity] = size * is_new, torch_private.storage_witness(tensor)
+                        change += size * is_new
+        return change
+
+
+def _is_skipped(file: str) -> bool:
+    """Python's own library runs most of a step's lines, and what it allocates is its caller's to free."""
+    return is_framework_file(file) or is_standard_file(file) or (file.startswith("<") and is_library_file(file))
