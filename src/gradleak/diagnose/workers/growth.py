@@ -1,0 +1,74 @@
+"""Compares two censuses of a loader worker, and picks the holder that has grown."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradleak.diagnose.workers.answer import Question, WorkerHolder
+from gradleak.heap import objects
+from gradleak.heap.census import Census, Place
+from gradleak.heap.objects import Category
+
+_EXPLAINING_SHARE = 0.2
+_MOST_OF_IT = 0.75
+
+
+class _Level(NamedTuple):
+    """Of a place and all below it."""
+
+    bytes: float = 0.0
+    natives: float = 0.0
+    items: int = 0
+
+
+Sizes = dict[str, _Level]
+
+
+def sizes_of(census: Census) -> Sizes:
+    sizes: Sizes = {}
+    # Children come after their parents, and so are added up first.
+    for place in reversed(census.places.values()):
+        below = sizes.get(place.path, _Level())
+        level = _Level(below.bytes + place.size.host_bytes, below.natives + place.size.natives, _items(place, census))
+        sizes[place.path] = level
+        if place.parent is not None:
+            above = sizes.get(place.parent.path, _Level())
+            sizes[place.parent.path] = _Level(above.bytes + level.bytes, above.natives + level.natives)
+    return sizes
+
+
+def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[WorkerHolder, Place] | None:
+    after = sizes_of(census)
+    gains = {
+        place: _Level(*(now - then for now, then in zip(after[path], before.get(path, _Level()))))  # type: ignore[arg-type]
+        for path, place in census.places.items()
+    }
+    # An item that is new belongs to its container's growth, and a variable that was only rebound has not grown.
+    grown = [
+        place
+        for place, gain in gains.items()
+        if gain.bytes > 0
+        and (gain.items > 0 or (place.path in before and place.size.bytes >= after[place.path].bytes / 2))
+        and not any(one.parent and gains[one.parent].items > 0 and one.path not in before for one in place.ancestry())
+    ]
+    least = _EXPLAINING_SHARE * question.rate * question.batches
+    # What is behind a C extension's object, such as a decoder or an open file, cannot be weighed.
+    enough = [one for one in grown if gains[one].bytes >= least] or [
+        one for one in grown if min(gains[one].natives, gains[one].items) >= question.batches / 2
+    ]
+    if not enough:
+        return None
+    most = max(gains[one].bytes for one in enough)
+    place = max((one for one in enough if gains[one].bytes >= _MOST_OF_IT * most), key=lambda one: one.depth)
+    gain, batches = gains[place], question.batches
+    sort = (
+        "lru_cache" if objects.is_lru_cache(place.obj) else "mapping" if issubclass(type(place.obj), dict) else "other"
+    )
+    items = after[place.path].items
+    return WorkerHolder(place.path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), place
+
+
+def _items(place: Place, census: Census) -> int:
+    shape = census.sizer.shapes.of(place.obj)
+    is_counted = shape.category is Category.CONTAINER or objects.is_lru_cache(place.obj)
+    return objects.extent(place.obj, shape) if is_counted else 0
