@@ -51,7 +51,7 @@ def healthy():
     """An unrolled cell, a nested backward, workers that call a module, validation and compiling: 80 steps in all."""
     random.seed(0)
     model, cell, state = new_model(), nn.Linear(16, 16), torch.ones(1, 16)
-    for _ in range(12):
+    for _ in range(100):
         state = cell(state).tanh()
     for _ in range(3):
         for batch in DataLoader(Transformed(), batch_size=None, num_workers=1, multiprocessing_context="fork"):
@@ -85,7 +85,7 @@ def keeps_losses():
 
 def evaluates():
     model, criterion, outputs = new_model().eval(), nn.MSELoss(), []
-    for _ in range(80):
+    for _ in range(120):
         output = model(torch.ones(32, 16))
         criterion(output, torch.ones(32, 1))
         outputs.append(output)

@@ -57,10 +57,10 @@ def test_a_halt_raises_in_the_loop_and_names_a_local(run):
 
 
 def test_an_evaluation_with_no_backward_is_watched_by_its_outermost_calls(run):
-    result = run("--patience", 20, JOB, "evaluates")
+    result = run("--patience", 10, JOB, "evaluates")
     finding = only(saved())
-    assert (result.returncode, saved().steps, finding.kind, finding.culprit) == (0, 80, "retained_graph", "outputs")
-    assert result.stderr.count("outputs.append(output)") == 1
+    assert (result.returncode, saved().steps, finding.kind, finding.culprit) == (0, 120, "retained_graph", "outputs")
+    assert (finding.source, result.stderr.count("confirmed at step")) == ("outputs.append(output)", 1)
 
 
 def test_a_killed_target_leaves_its_last_diagnosis(run, capfd):
@@ -150,6 +150,7 @@ def test_a_script_without_torch_sees_what_it_would_alone_and_no_step_is_not_no_l
     )
     assert (watched.returncode, watched.stdout) == (7, alone.stdout)
     assert alone.stdout.endswith("typed 1\n[]\n")
+    assert not Path("x").exists()
     assert ("no step was seen" in watched.stderr, "no leak found" in watched.stderr + str(saved())) == (True, False)
 
 

@@ -74,8 +74,8 @@ class _Call:
     def _clear_records(self) -> None:
         # A log record keeps its arguments, and pytest keeps the records whether the test asks for caplog or not.
         for handler in logging.root.handlers:
-            if type(handler).__name__ == "LogCaptureHandler":
-                getattr(handler, "clear", int)()
+            if type(handler).__name__ == "LogCaptureHandler" and hasattr(handler, "clear"):
+                handler.clear()
         for fixture in self._fixtures.values():
             if issubclass(type(fixture), pytest.WarningsRecorder):
                 fixture.clear()

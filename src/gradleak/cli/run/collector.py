@@ -7,16 +7,17 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gradleak.faults import Faults
 from gradleak.integrations.launcher.parts import SUFFIX, Part
 from gradleak.integrations.launcher.settings import SHOWN, Settings
 from gradleak.messages import say
 from gradleak.report import text
-from gradleak.report.finding import Finding
-from gradleak.report.merge import merged_reports
+from gradleak.report.merge import merged_findings, merged_reports
+from gradleak.report.publisher import Publisher
 from gradleak.report.report import Report
 from gradleak.report.store import Store
 
@@ -33,7 +34,8 @@ class Collector:
         self._scratch, self._store = settings.scratch, Store(settings.folder)
         self._parts: dict[str, Part] = {}
         self._versions: dict[str, tuple[int, int]] = {}
-        self._announced: set[tuple[str, str, bool, bool]] = set()
+        # In this mode it prints each finding, and gives no Python warning.
+        self._publisher = Publisher("stop", None, (), Faults())
         self._halted_at: dict[str, float] = {}
         self._has_news, self._saved_at = False, 0.0
 
@@ -57,14 +59,9 @@ class Collector:
         self._has_news, self._saved_at = False, time.monotonic()
         report = replace(self.report(), finished=False)
         self._store.write(report)
-        # A halt's diagnosis comes last, below the tracebacks. An evaluation's suspect may be waiting for a backward.
-        ready = {
-            _state(finding)
-            for part in self._parts.values()
-            for finding in part.report.findings
-            if part.origin.is_quiet and not part.report.halted and (finding.confirmed or part.origin.is_training)
-        }
-        self._announce(finding for finding in report.findings if _state(finding) in ready)
+        # A halt's diagnosis comes last, below the tracebacks.
+        if not report.halted:
+            self._publisher.announce(self._untold(is_last=False))
 
     def report(self) -> Report:
         parts = [self._parts[name] for name in sorted(self._parts)]
@@ -97,20 +94,21 @@ class Collector:
             self._store.write(report)
         finally:
             self._conclude(report, about_the_end)
-        # Matplotlib takes a second to import, so the verdict does not wait for it.
-        from gradleak.report.html import page
-
         with contextlib.suppress(KeyboardInterrupt):
+            # Matplotlib takes a second to import, so the verdict does not wait for it.
+            from gradleak.report.html import page
+
             Path(self._store.path("report.html")).write_text(page(report), encoding="utf-8")
 
     def _conclude(self, report: Report, about_the_end: Sequence[str]) -> None:
         if about_the_end:
             say("\n".join(about_the_end), logging.WARNING)
-        if not (report.halted and os.path.exists(os.path.join(self._scratch, SHOWN))):
+        if not (about_the_end or report.out_of_memory or report.halted):
+            self._publisher.announce(self._untold(is_last=True))
+        elif not (report.halted and os.path.exists(os.path.join(self._scratch, SHOWN))):
             # The last word on a run that ended badly has every diagnosis, however long ago it was first printed.
-            if about_the_end or report.out_of_memory or report.halted:
-                self._announced.clear()
-            self._announce(report.findings)
+            for finding in report.findings:
+                say(f"gradleak: {finding}\n", logging.WARNING)
         lines = text.outcome(report)
         if report.finished and not report.steps and not report.out_of_memory:
             lines.append(_NO_STEP)
@@ -118,12 +116,14 @@ class Collector:
             lines.append(text.printable(f"Report: {self._store.path('report.json')}"))
         say("\n".join(lines), logging.WARNING)
 
-    def _announce(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            if _state(finding) not in self._announced:
-                self._announced.add(_state(finding))
-                say(f"gradleak: {finding}\n", logging.WARNING)
-
-
-def _state(finding: Finding) -> tuple[str, str, bool, bool]:
-    return finding.kind, finding.culprit, finding.confirmed, finding.repaired
+    def _untold(self, is_last: bool) -> Report:
+        """What no session prints for itself. An evaluation's suspects wait, as its end may withdraw them."""
+        quiet = [part for part in self._parts.values() if part.origin.is_quiet]
+        findings = (
+            finding
+            for part in quiet
+            for finding in part.report.findings
+            if is_last or finding.confirmed or part.origin.is_training
+        )
+        released = (finding for part in quiet for finding in part.report.released if part.origin.is_training)
+        return Report(merged_findings(findings), released=merged_findings(released))

@@ -27,7 +27,7 @@ def run(words: Sequence[str]) -> int:
     options, command = _options(arguments), command_for(arguments.target)
     folder = _made_folder(arguments.dir)
     with tempfile.TemporaryDirectory(prefix="gradleak-") as scratch:
-        return _watch(command, Settings(options, folder, scratch))
+        return _watch(command, Settings(options, folder, scratch, os.getpid()))
 
 
 def _watch(command: list[str], settings: Settings) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import psutil
 from gradleak.cli.errors import BadInput
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_POLL_SECONDS = 0.05
 _SECONDS_FOR_A_SIGNAL = 0.25
 # It waits on a pipe that closes only if the command is killed outright, and then kills the target likewise.
 _SENTINEL = """
@@ -34,18 +36,20 @@ class TargetProcess:
         self._command, self._environment = command, environment
         self._sentinel: subprocess.Popen[bytes] | None = None
         self._handlers: dict[int, Any] = {}
+        self._received: list[int] = []
         self._terminated: set[int] = set()
 
     def __enter__(self) -> TargetProcess:
+        for number in (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)):
+            # Under nohup a signal is ignored, and the target must inherit that.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                self._handlers[number] = signal.signal(number, lambda number, _: self._received.append(number))
         try:
             self._process = subprocess.Popen(self._command, env=self._environment, close_fds=False)
         except OSError as error:
+            self.__exit__()
             raise BadInput(f"cannot start {self._command[0]}: {error.strerror}") from None
         self.pid = self._process.pid
-        for number in (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)):
-            # Under nohup a signal is ignored, and the target has inherited that.
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                self._handlers[number] = signal.signal(number, self._pass_on)
         self._replace_sentinel()
         return self
 
@@ -56,9 +60,11 @@ class TargetProcess:
 
     def wait(self, seconds: float) -> int | None:
         """The exit status, which is negative for a signal. None if the target is still running."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(seconds)
-        return None
+        end = time.monotonic() + seconds
+        while (status := self._process.poll()) is None and time.monotonic() < end:
+            self._pass_signals_on()
+            time.sleep(_POLL_SECONDS)
+        return status
 
     def end_descendants(self, pids: Collection[int]) -> None:
         """The first call sends SIGTERM, and the next SIGKILL. A number that is not the target's is left alone."""
@@ -69,15 +75,16 @@ class TargetProcess:
                     (process.kill if process.pid in self._terminated else process.terminate)()
                     self._terminated.add(process.pid)
 
-    def _pass_on(self, number: int, frame: object) -> None:
+    def _pass_signals_on(self) -> None:
         # On Windows there is no sentinel, and the console sends Ctrl-C to every process.
-        if (sentinel := self._sentinel) is None:
+        if not self._received or self._sentinel is None:
             return
         try:
-            sentinel.wait(_SECONDS_FOR_A_SIGNAL)
+            self._sentinel.wait(_SECONDS_FOR_A_SIGNAL)
         except subprocess.TimeoutExpired:
-            self._process.send_signal(number)
+            self._process.send_signal(self._received.pop(0))
         else:
+            self._received.clear()
             self._replace_sentinel()
 
     def _replace_sentinel(self) -> None:

@@ -80,7 +80,7 @@ class Script:
         self._loop_call = call
         self._evaluation = self._evaluation or self._start("validation")
         if (run := self._evaluation) is not None:
-            run.see_output(output, is_in_eval_mode=not getattr(module, "training", True))
+            run.see_output(output, is_validation=self._training is not None and not getattr(module, "training", True))
             # The calls that showed this to be a loop were steps too.
             for _ in range(count if count == _CALLS_THAT_MAKE_A_LOOP and not run.steps else 1):
                 self._may_halt(run.step)
@@ -128,7 +128,8 @@ class Script:
         # Python keeps the error that it has printed the traceback of.
         error = getattr(sys, "last_value", None)
         self._end(error)
-        if isinstance(error, LeakError) and "RANK" not in os.environ:
+        # A launcher between this process and the command would bury the diagnosis under a traceback of its own.
+        if isinstance(error, LeakError) and os.getppid() == self._settings.command_pid:
             self._faults.attempt("ending the run", Path(self._settings.scratch, SHOWN).touch)
 
     def _end(self, error: BaseException | None) -> None:

@@ -38,15 +38,17 @@ class ScriptRun:
         options = replace(options, on_leak="raise") if options.on_leak == "stop" else options
         self._session = self._loop.start(options, self._faults, is_automatic=True)
         self._is_on_host = True
+        running = self._loop.roots().running
+        self._may_call_backward = any({"backward", "grad"} & {*one.code.co_names} for one in running)
 
     def see_losses(self, losses: object) -> None:
         self._loop.updates += 1
         for loss in losses if isinstance(losses, (list, tuple)) else (losses,):
             self._see(loss)
 
-    def see_output(self, output: object, is_in_eval_mode: bool) -> None:
-        # The graphs of a module in training mode may all be waiting for one backward, as an unrolled cell's are.
-        self._loop.updates += is_in_eval_mode
+    def see_output(self, output: object, is_validation: bool) -> None:
+        # With no updates the engine takes the graphs to be waiting for one backward, as an unrolled cell's are.
+        self._loop.updates += is_validation or not self._may_call_backward
         self._see(output)
 
     def _see(self, tensor: object) -> None:

@@ -21,6 +21,7 @@ class Settings:
     """The absolute path of `--dir`."""
     scratch: str
     """Where each session leaves its report for the command to merge."""
+    command_pid: int
 
     @classmethod
     def current(cls) -> Settings | None:
@@ -30,7 +31,7 @@ class Settings:
         given = json.loads(text)
         options = Options(**{**given["options"], "ignore": tuple(given["options"]["ignore"])})
         # A server that the target started, such as tmux, hands the variable on after the command has ended.
-        return cls(options, given["folder"], given["scratch"]) if os.path.isdir(given["scratch"]) else None
+        return cls(**{**given, "options": options}) if os.path.isdir(given["scratch"]) else None
 
     def environment(self) -> dict[str, str]:
         """The target's. Launchers such as torchrun start fresh interpreters, which nothing else reaches."""

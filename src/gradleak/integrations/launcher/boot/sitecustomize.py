@@ -32,7 +32,7 @@ class _AfterImport:
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            loader: Any = _Loader(spec.loader, lambda: self._actions.pop(name, int)())
+            loader: Any = _Loader(spec.loader, lambda: self._actions.pop(name, lambda: None)())
             spec.loader = loader
         return spec
 
