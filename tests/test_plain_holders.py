@@ -78,6 +78,18 @@ IN_DOUBT = {
         "branches on",
     ),
     "a flag that can be emptied": ({"init": "self.todo = [1]", "after": f"if self.todo: {APPEND}"}, "branches on"),
+    "a flag of an object that each step makes": (
+        {
+            "top": "class Part:\n    def __init__(self, on): self.on = on",
+            "init": "self.sample = Part(True)",
+            "after": f"part = Part(self.global_step < 999)\nif part.on: {APPEND}",
+        },
+        "branches on",
+    ),
+    "a callee from an iterator": (
+        {"init": "self.cuts = iter([torch.clone] * 999)", "after": "self.total = next(self.cuts)(self.total + loss)"},
+        "may be replaced",
+    ),
     "an except": ({"after": f"try: {APPEND}\nexcept KeyError: pass"}, "branches on"),
     "a switch of the gradients": (
         {"after": f"with torch.set_grad_enabled(self.global_step < 9999): {ADD}"},
@@ -153,7 +165,7 @@ IN_DOUBT = {
             "after": "put(self, self.total + loss)",
             "epoch": LATE + "put(self, 0.0)",
         },
-        "start it afresh",
+        "a fresh value",
     ),
     "a hook that is removed": (
         {

@@ -6,7 +6,7 @@ import argparse
 import ast
 import builtins
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -20,12 +20,15 @@ _FIXED = (*_CONSTANT, tuple, range, type, types.FunctionType, types.ModuleType, 
 _OPERATORS = (ast.UnaryOp, ast.BoolOp, ast.BinOp, ast.Compare, ast.IfExp, ast.Tuple, ast.List)
 # These decide whether a graph is built, as an `if` would.
 _SWITCHES = ("set_grad_enabled", "inference_mode", "requires_grad_")
+_OWNERS = ("self", "pl_module", "trainer")
 _BRANCHES = "branches on something that may change"
 
 
 class Branches:
-    def __init__(self, source: Source, census: Census) -> None:
-        self._source, self._census = source, census
+    """`rebuilt` are the attributes of constructors that ran in the step, and so are no settings."""
+
+    def __init__(self, source: Source, census: Census, rebuilt: Container[str]) -> None:
+        self._source, self._census, self._rebuilt = source, census, rebuilt
 
     def check(self, function: ast.AST) -> None:
         """Raises Doubt."""
@@ -54,13 +57,15 @@ class Branches:
             )
         if isinstance(node, ast.Attribute) and root_of(node) in ("torch", "math"):
             return True
-        if (
-            isinstance(node, ast.Attribute)
-            and not isinstance(node.value, ast.Name)
-            and not self._is_fixed_callee(node.value)
-        ):
+        if isinstance(node, ast.Attribute) and (node.attr in self._rebuilt or not self._is_fixed_owner(node.value)):
             return False
         return isinstance(node, ast.Constant) or self._is_set_once(node, _CONSTANT)
+
+    def _is_fixed_owner(self, node: ast.AST) -> bool:
+        """Whether it is the same object on every step, as the batch is not."""
+        if isinstance(node, ast.Name):
+            return node.id in _OWNERS or (self._assigned_locally(node) is None and not self._is_reassigned(node))
+        return isinstance(node, ast.Attribute) and not self._is_reassigned(node) and self._is_fixed_owner(node.value)
 
     def _is_set_once(self, node: ast.AST, kinds: tuple[type, ...]) -> bool:
         """Whether only a constructor or a module's top level assigns it, and its value is of a kind that stays."""
@@ -92,14 +97,17 @@ class Branches:
     def _is_fixed_callee(self, node: Any) -> bool:
         if isinstance(node, ast.Name) and (given := self._assigned_locally(node)) is not None:
             # A loop's variable is as fixed as what the loop runs over, which is checked by itself.
-            return all(isinstance(one, ast.For) or (one is not None and self._is_fixed_callee_of(one)) for one in given)
+            return all(
+                isinstance(one, (ast.For, ast.comprehension)) or (one is not None and self._is_fixed_callee_of(one))
+                for one in given
+            )
         if isinstance(node, ast.Subscript):
             return (
                 self._is_fixed_callee(node.value)
                 and not self._reads_state(node.slice, set())
                 and not _compares(node.slice)
             )
-        return name_of(node) is None or not self._is_reassigned(node)
+        return not self._is_reassigned(node) if name_of(node) else self._is_fixed_callee_of(node)
 
     def _is_fixed_callee_of(self, value: ast.AST) -> bool:
         """For the value of a variable that is called."""
@@ -110,7 +118,7 @@ class Branches:
     def _reads_state(self, node: ast.AST, seen: set[str]) -> bool:
         """Whether it depends on an attribute that may change, and not only on settings, modules and the batch."""
         for part in ast.walk(node):
-            if isinstance(part, ast.Attribute) and root_of(part) in ("self", "pl_module", "trainer"):
+            if isinstance(part, ast.Attribute) and root_of(part) in _OWNERS:
                 above = self._source.parent(part)
                 is_called = isinstance(above, ast.Call) and above.func is part
                 if not (is_called or name_of(part) == "hparams" or self._is_set_once(part, _FIXED)):
@@ -141,7 +149,7 @@ class Branches:
     def _given_by(self, target: ast.Name) -> ast.AST | None:
         statement = self._source.around(target, (ast.stmt, ast.comprehension, ast.NamedExpr))
         if isinstance(statement, (ast.For, ast.comprehension)):
-            return ast.For()  # type: ignore[call-arg]
+            return statement
         return statement.value if isinstance(statement, ast.Assign) else None
 
     def _attributes(self, name: str) -> list[ast.Attribute]:

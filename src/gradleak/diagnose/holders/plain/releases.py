@@ -19,6 +19,7 @@ _BY_TEXT = ("setattr", "delattr", "getattr", "vars")
 _REFLECTION = ("__dict__", "__setattr__", "_buffers", "_parameters", "_modules", "register_buffer", *CONSTRUCTORS)
 _NEW_CONTAINERS = ("list", "dict", "defaultdict", "OrderedDict", "field")
 _READS = (ast.For, ast.comprehension, ast.Compare, ast.BinOp, ast.UnaryOp, ast.If, ast.Assert, ast.FormattedValue)
+_BUILTINS = vars(builtins).keys() - _BY_TEXT
 _MAY_RELEASE = "could release it"
 
 
@@ -207,4 +208,4 @@ def _is_library_call(node: Any) -> bool:
     """A builtin or a torch function, which only read what they are given."""
     if not isinstance(node, ast.Call):
         return False
-    return root_of(node.func) == "torch" or (isinstance(node.func, ast.Name) and node.func.id in vars(builtins))
+    return root_of(node.func) == "torch" or (isinstance(node.func, ast.Name) and node.func.id in _BUILTINS)

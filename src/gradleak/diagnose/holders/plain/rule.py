@@ -13,6 +13,7 @@ from gradleak.diagnose.holders.plain.source import Doubt, Source, is_written, na
 from gradleak.heap import objects
 from gradleak.heap.census import Census, Place
 from gradleak.heap.user_code import is_framework_file, is_library_file, is_standard_file
+from gradleak.locate.by_name import CONSTRUCTORS
 from gradleak.locate.trace import Store, Trace
 
 # Their code is part of the function that they stand in.
@@ -45,7 +46,8 @@ def _check(place: Place, store: Store, trace: Trace, census: Census) -> None:
         id(one): one for one in (source.definition(code) for code in functions if code.co_name not in _COMPREHENSIONS)
     }
     Releases(source, census, place, storing, checked).check()
-    branches = Branches(source, census)
+    rebuilt = {name for code in trace.lines_run if code.co_name in CONSTRUCTORS for name in code.co_names}
+    branches = Branches(source, census, rebuilt)
     for function in checked.values():
         branches.check(function)
     name = next(one.name for one in place.ancestry() if one.name)
@@ -53,14 +55,9 @@ def _check(place: Place, store: Store, trace: Trace, census: Census) -> None:
     if not on_line:
         raise Doubt("the line that fills it knows it by another name")
     # A setter can be given a fresh value by a caller that has not run yet.
-    is_setter = is_chain and all(
-        is_written(use) and not isinstance(source.parent(use), ast.AugAssign) for use in on_line
-    )
-    for code in store.functions:
-        for use in source.uses(code.co_name):
-            is_called = getattr(source.parent(use), "func", None) is use
-            if is_setter and is_called and id(source.scope(use)) not in checked:
-                raise source.doubt(use, "could start it afresh")
+    beside = [use for use in source.uses(name) if source.scope(use) is source.scope(on_line[0])]
+    if is_chain and all(is_written(use) and not isinstance(source.parent(use), ast.AugAssign) for use in beside):
+        raise source.doubt(on_line[0], "could be given a fresh value by another caller")
     _check_hooks(source, store)
 
 
