@@ -53,6 +53,14 @@ class Floor:
         steps.append(step)
         values.append(value)
 
+    def bridge(self, step: int, value: float) -> None:
+        """Spread the gain up to this value over the steps before it, no faster than the series rose until then."""
+        last, level = self.last_step, self.at(step)
+        if self._steps and value > level:
+            rate = min((value - level) / (step - last), self.mean_rate(last // 2)[0])
+            for between in range(last + 1, step):
+                self.add(between, level + rate * (between - last))
+
     def hold(self, steps: int) -> None:
         """The last value has stood for so many more steps."""
         self._steps[-1] += steps

@@ -33,12 +33,16 @@ MEASURES = {
 # Two counts, which show a leak whose bytes are lost in the noise.
 _LEAST_RATES = {"stale_nodes": 0.0, "tensors": 0.02, **{name: one.least_rate for name, one in MEASURES.items()}}
 _MOST_PENDING = 32
+# An epoch's last batch may be smaller than the rest, which makes two.
+_VARYING_SIZES = 3
 _WORKLOAD = ("nodes_created", "batch_bytes")
 
 
 class Trends:
     def __init__(self) -> None:
         self._floors = {name: Floor() for name in (*_LEAST_RATES, *_WORKLOAD, "mapped")}
+        self._gaps: set[str] = set()
+        self._batch_sizes: set[float] = set()
         self._pending: list[tuple[int, Mapping[str, float]]] = []
 
     def add(self, step: int, sample: Mapping[str, float]) -> None:
@@ -46,6 +50,13 @@ class Trends:
         self._pending.append((step, sample))
         if len(self._pending) >= _MOST_PENDING:
             self._work_in()
+
+    def leave_out(self, sample: dict[str, float], measures: Iterable[str]) -> None:
+        """Takes these measures out of `sample`. A trend in them survives the gap."""
+        self._work_in()
+        for name in measures:
+            sample.pop(name, None)
+            self._gaps.add(name)
 
     def hold(self, measures: Iterable[str], steps: int) -> None:
         """These measures of the last sample have kept their values for so many more steps."""
@@ -60,9 +71,14 @@ class Trends:
 
     def _work_in(self) -> None:
         pending, self._pending = self._pending, []
+        if len(self._batch_sizes) < _VARYING_SIZES:
+            self._batch_sizes.update(sample["batch_bytes"] for _, sample in pending if "batch_bytes" in sample)
         for name, floor in self._floors.items() if pending else ():
             for step, sample in pending:
                 if name in sample:
+                    if name in self._gaps:
+                        self._gaps.remove(name)
+                        floor.bridge(step, sample[name])
                     floor.add(step, sample[name])
 
     def rising(self, span: int) -> dict[str, Growth]:
@@ -108,6 +124,10 @@ class Trends:
             if before < between < after and after > 1.05 * before:
                 return True
         return False
+
+    def batches_vary(self) -> bool:
+        self._work_in()
+        return len(self._batch_sizes) >= _VARYING_SIZES
 
     def kept(self, start: int, end: int) -> float:
         """The most that any measure gained between two steps and has not given back since."""

@@ -68,9 +68,9 @@ class Reviewer:
         self._budget, self._memory, self._locator = budget, memory, locator
         self._user_code = UserCode(roots().modules)
         self._holders = Holders(options, timeline, trends, locator)
-        self._workers = WorkerWatch(options.patience, sensors.workers)
+        self._workers = WorkerWatch(options.patience, sensors.workers, roots().modules)
         self._search = Search(self._user_code, options.patience, trends, clock, locator)
-        self._unexplained = Unexplained(options.patience, trends, self._search, memory)
+        self._unexplained = Unexplained(options.patience, trends, self._search, memory, locator.native)
         self._tracked: dict[str, _Tracked] = {}
         self._reviewed_at = self._validations = 0
         self._has_seen_growth = False
@@ -124,7 +124,7 @@ class Reviewer:
         if suspect.is_excused:
             return None
         tracked, streak = self._tracked[suspect.key], suspect.streak
-        now = streak.span, self._locator.trace_of(suspect.key) is not None
+        now = streak.span, suspect.is_located or self._locator.trace_of(suspect.key) is not None
         span, was_traced = tracked.described_with
         diagnosis = tracked.diagnosis
         if diagnosis is None or was_traced != now[1] or streak.span >= (span + 1 if is_last else 2 * span):

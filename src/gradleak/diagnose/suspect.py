@@ -49,6 +49,8 @@ class Suspect:
     steps_to_full: float = math.inf
     watch: Callable[[], None] | None = None
     """Has its line traced from the next step on."""
+    is_located: bool = False
+    """Whether its line has been looked for by other means than the locator's."""
     other_rates: Mapping[str, float] = field(default_factory=dict)
     """What a step uses up of limits other than memory."""
 

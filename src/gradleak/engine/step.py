@@ -27,6 +27,7 @@ from gradleak.engine.sampler import Sampler
 from gradleak.faults import Faults
 from gradleak.heap.collector import collector_paused
 from gradleak.locate.locator import Locator
+from gradleak.locate.native import NativeSearch
 from gradleak.loop import Loop
 from gradleak.measure.sensors import Sensors
 from gradleak.measure.workers import has_workers
@@ -70,7 +71,8 @@ class Engine:
         self._trends, self._budget = Trends(), self._new_budget()
         self._schedule = Schedule(options.patience)
         self._timeline = Timeline(self.sampler.graph.boundary if self.sampler.graph else 0)
-        self._locator = Locator(options.patience)
+        native = NativeSearch(options.patience, sensors.heap, clock)
+        self._locator = Locator(options.patience, native)
         self._garbage = GarbageWatch(self.sampler.memory.headroom)
         self._reviewer = Reviewer(
             options,
@@ -226,6 +228,8 @@ class Engine:
         progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
         sample = sampler.finish_batch(batch, is_logged, is_review=step >= self._schedule.due)
         progress.step_seconds = self.sampler.step_seconds
+        if self._locator.native.is_recording:
+            self._trends.leave_out(sample, ("host_heap", "python"))  # The recording's own memory is in them.
         self._trends.add(step, sample)
         has_functions = self._charted_functions or sampler.live_functions or (graph and graph.functions_seen)
         if has_functions:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gradleak.locate.native import NativeSearch
 from gradleak.locate.probe import Probe
 from gradleak.locate.recorder import Recorder
 from gradleak.locate.trace import Trace
@@ -22,7 +23,8 @@ BIRTHS = "tensors that no holder has"
 
 
 class Locator:
-    def __init__(self, patience: int) -> None:
+    def __init__(self, patience: int, native: NativeSearch) -> None:
+        self.native = native
         self._longest = max(_LEAST_WAIT, math.ceil(patience / 2))
         self._traces: dict[str, Trace] = {}
         self._tries: Counter[str] = Counter()
@@ -33,7 +35,7 @@ class Locator:
 
     @property
     def is_tracing(self) -> bool:
-        return self._recorder is not None
+        return self._recorder is not None or self.native.is_recording
 
     def trace_of(self, key: str) -> Trace | None:
         """The trace that saw this holder grow, once it is over. Or for BIRTHS, the last that noted tensors."""
@@ -52,21 +54,24 @@ class Locator:
 
     def ask(self, key: str, probes: Sequence[Probe]) -> None:
         """Watch a holder from the next step on."""
-        if not self.is_tracing and len(self._probes) < _MOST_HOLDERS:
+        if self._recorder is None and len(self._probes) < _MOST_HOLDERS:
             self._probes[key] = probes
             self._tries[key] += 1
 
     def ask_for_births(self, steps: float) -> None:
-        if not self.is_tracing and self._tries[BIRTHS] < _MOST_TRIES and Tracer.is_possible():
+        if self._recorder is None and self._tries[BIRTHS] < _MOST_TRIES and Tracer.is_possible():
             self._birth_steps = math.ceil(min(max(_LEAST_STEPS, steps), self._longest))
             self._tries[BIRTHS] += 1
 
     def start(self) -> None:
         """Begin to trace what has been asked for."""
         if self._recorder is None and (self._probes or self._birth_steps):
+            self.native.put_off()
             probes, self._probes = self._probes, dict.fromkeys(self._probes, ())
             self._recorder = Recorder(probes, with_births=bool(self._birth_steps))
             self._recorder.tracer.resume()
+        elif not self.is_tracing:
+            self.native.start()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -74,17 +79,21 @@ class Locator:
         recorder, was_paused, self._is_paused = self._recorder, self._is_paused, True
         if recorder is not None and not was_paused:
             recorder.tracer.pause()
+        elif not was_paused:
+            self.native.pause()
         try:
             yield
         finally:
             self._is_paused = was_paused
             if recorder is not None and not was_paused:
                 recorder.tracer.resume()
+            elif not was_paused:
+                self.native.resume()
 
     def step_ended(self) -> bool:
         """Returns whether the trace has ended with this step."""
         if (recorder := self._recorder) is None:
-            return False
+            return self.native.is_recording and self.native.step_ended()
         trace = recorder.trace
         if recorder.tracer.is_stopped:
             trace.is_whole = trace.steps > 0
@@ -103,6 +112,7 @@ class Locator:
         return True
 
     def stop(self) -> None:
+        self.native.close()
         if (recorder := self._recorder) is not None:
             recorder.close()
             self._traces.update(dict.fromkeys(recorder.trace.stores, recorder.trace))

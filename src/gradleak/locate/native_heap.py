@@ -28,7 +28,7 @@ _LEAST_CHANGE = 256
 class HeapRecorder:
     def __init__(self, read_heap: Callable[[], int | None], clock: Clock) -> None:
         self.changes = HeapChanges()
-        self.tracer = Tracer(self)
+        self.tracer = Tracer(self, skips=_is_skipped)
         self.python = PythonAllocations()
         self._read_heap, self._clock = read_heap, clock
         self._storages: dict[int, tuple[int, Callable[[], bool]]] = {}

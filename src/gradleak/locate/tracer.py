@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 
 import torch
 
@@ -52,7 +52,8 @@ class Tracer:
     A fault or the end of its allowance stops it. Nothing is ever raised into the user's code.
     """
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, skips: Callable[[str], bool] = is_framework_file) -> None:
+        self._skips = skips
         self.events_left = MOST_EVENTS
         self.error: Exception | None = None
         self._observer: Observer | None = observer
@@ -116,7 +117,7 @@ class Tracer:
     def _is_followed(self, frame: FrameType) -> bool:
         file = frame.f_code.co_filename
         if (follows := self._follows.get(file)) is None:
-            follows = self._follows[file] = not is_framework_file(file)
+            follows = self._follows[file] = not self._skips(file)
         return follows
 
     def _event(self, frame: FrameType, event: str, value: object) -> Any:

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from gradleak import torch_private
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import MEASURES, Trends
+from gradleak.diagnose.unexplained.native import NATIVE_MEASURES, about_native_memory
 from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.heap.census import Census
 from gradleak.heap.sizes import MOST_OBJECTS, storages_of
 from gradleak.locate import by_name
 from gradleak.locate.lines import Origin, located
+from gradleak.locate.native import NativeLine
 from gradleak.locate.trace import Trace
 from gradleak.report import units
 from gradleak.report.finding import Finding
@@ -52,11 +54,6 @@ _BY_MEASURE = {
         "That points to tensors from loader workers, share_memory_() or pin_memory() that something keeps.",
         "clone() what you keep from a batch, and reuse one pinned buffer in place of pinning each new tensor.",
     ),
-    "host_heap": (
-        "native memory",
-        "That points to a native cache, such as kernels kept for each new input shape, or to a leak in a C extension.",
-        "pad inputs to a few fixed shapes. If it goes on, `memray run --native` shows who allocates it.",
-    ),
     "python": (
         "Python objects held by a library",
         "That points to objects which a library or another thread keeps.",
@@ -79,19 +76,21 @@ def no_holder_finding(
     groups: Sequence[OrphanGroup],
     gpu: str,
     trace: Trace | None = None,
+    native: NativeLine | None = None,
 ) -> Finding:
     on_gpu, title = MEASURES[measure].on_gpu, MEASURES[measure].title
     kind = "tensor_growth" if on_gpu else "host_growth"
-    culprit, points_to, fix = _BY_MEASURE[measure]
+    about_native = about_native_memory(native, trends.batches_vary())
+    culprit, points_to, fix = _BY_MEASURE.get(measure, about_native)
     measured = [name for name in MEASURES if name != measure and trends.floors[name].at(0)]
     flat = [MEASURES[name].title for name in measured if name not in rising]
     if measure == "anonymous" and "host_heap" not in rising:
         # A heap that is slow to read shows no trend, whatever it does.
         heap_rate = trends.rate_during("host_heap", growth)
         if heap_rate is None or 4 * heap_rate >= growth.rate:
-            culprit, points_to, fix = _UNREAD_HEAP if heap_rate is None else _BY_MEASURE["host_heap"]
+            culprit, points_to, fix = _UNREAD_HEAP if heap_rate is None else about_native
             flat = [name for name in flat if name != MEASURES["host_heap"].title]
-    origin = None
+    origin = summary = None
     group = max(groups, key=lambda one: one.per_step().bytes, default=None)
     if not on_gpu and torch_private.profiler_is_recording():
         culprit, points_to, fix = _PROFILER
@@ -105,6 +104,9 @@ def no_holder_finding(
         kind, culprit = "retained_graph", "graphs held outside Python"
         points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
         fix = _LOOK_IN_CPP
+    elif native is not None and measure in NATIVE_MEASURES:
+        (culprit, points_to, fix), origin = about_native, native.origin
+        summary = f"One line leaks {culprit}"
     also = [one.title for name, one in MEASURES.items() if name in rising and name != measure]
     notes = [
         f"Growing by {units.size(growth.rate)} a step: {title}."
@@ -119,7 +121,7 @@ def no_holder_finding(
     finding = Finding(
         kind=kind,
         culprit=culprit,
-        summary=f"Memory grows, and no holder was found: suspect {culprit}",
+        summary=summary or f"Memory grows, and no holder was found: suspect {culprit}",
         device=gpu if on_gpu else "cpu",
         bytes_per_step=growth.rate,
         notes=tuple(notes),

@@ -13,9 +13,11 @@ from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.suspect import Suspect
 from gradleak.diagnose.unexplained.finding import no_holder_finding
 from gradleak.diagnose.unexplained.gpu import record_allocations, with_allocating_line
+from gradleak.diagnose.unexplained.native import NATIVE_MEASURES
 from gradleak.diagnose.unreachable.orphans import OrphanGroup
 from gradleak.diagnose.unreachable.search import Search
 from gradleak.heap.census import Census
+from gradleak.locate.native import NativeLine, NativeSearch
 from gradleak.measure.memory import Memory
 from gradleak.report import units
 from gradleak.report.finding import Finding
@@ -29,7 +31,11 @@ def key_of(finding: Finding) -> str:
 
 
 class Unexplained:
-    def __init__(self, patience: int, trends: Trends, search: Search, memory: Memory) -> None:
+    def __init__(
+        self, patience: int, trends: Trends, search: Search, memory: Memory, native: NativeSearch | None = None
+    ) -> None:
+        self._native = native
+        self._line: NativeLine | None = None
         self._patience, self._trends, self._search, self._memory = patience, trends, search, memory
         self._fastest: dict[str, Growth] = {}
         self._findings: dict[str, Finding] = {}
@@ -39,9 +45,9 @@ class Unexplained:
 
     def describe(self, measure: str, growth: Growth, census: Census | None, review: Review) -> Finding:
         groups = [one for one in self._search.orphans.growing() if not one.holders(census).is_reached] if census else []
-        trace = self._search.births()
+        trace, self._line = self._search.births(), self._native.found if self._native else None
         finding = no_holder_finding(
-            measure, growth, review.rising, self._trends, census, groups, self._memory.device, trace
+            measure, growth, review.rising, self._trends, census, groups, self._memory.device, trace, self._line
         )
         if review.garbage and census and any(not one.holders(census).reached_top for one in groups):
             # The cycles that outlive the young collections wait for a full one, which may never come.
@@ -72,6 +78,8 @@ class Unexplained:
             is_a_holders = growth.until - growth.span < self._graphs_grew_at
             is_outdated = review.progress.ended or net_changes.outdate(growth) or is_a_holders
             is_searched = self._search.searches_since(growth.since) >= 2 and not self._search.is_busy
+            if self._native and missing <= 0 and not is_outdated and self._may_be_native(name, growth, review):
+                self._native.ask(growth.rate, step)
             if name in earlier or (due <= step and is_searched and not is_outdated):
                 self._findings[name] = self._current(earlier.get(name), name, growth, census, review)
                 yield self._findings[name]
@@ -84,9 +92,15 @@ class Unexplained:
         self, earlier: Finding | None, measure: str, growth: Growth, census: Census, review: Review
     ) -> Finding:
         """Naming a cause may search the whole heap, so that is done again only when the rate has changed."""
-        if earlier is None or not 0.8 < growth.rate / earlier.bytes_per_step < 1.25:
+        has_new_line = self._native is not None and self._native.found != self._line and measure in NATIVE_MEASURES
+        if earlier is None or has_new_line or not 0.8 < growth.rate / earlier.bytes_per_step < 1.25:
             return self.describe(measure, growth, census, review)
         return replace(earlier, bytes_so_far=growth.total)
+
+    def _may_be_native(self, measure: str, growth: Growth, review: Review) -> bool:
+        # One leak often shows in several measures, and the heap shows it best.
+        is_best = measure == "host_heap" or (measure in NATIVE_MEASURES and "host_heap" not in review.rising)
+        return is_best and self._search.searches_since(growth.since) >= 2 and not self._search.orphans.growing()
 
     def _is_benign(self, name: str, growth: Growth, step: int) -> bool:
         fastest = self._fastest.get(name)
