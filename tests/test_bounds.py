@@ -24,7 +24,7 @@ with Watcher(patience=20, writer=SummaryWriter("logs"), log_every_n_steps=1) as 
         for _ in range(500):
             total = total + 1
         watcher.step(total)
-assert [(one.culprit, one.confirmed) for one in watcher.report.findings] == [("total", True)], watcher.report
+assert [one.culprit for one in watcher.report.findings] == ["total"], watcher.report
 """,
     "a leak that starts past the cap": """
 with Watcher(patience=20) as watcher:

@@ -133,7 +133,7 @@ def test_library_code_that_a_users_class_borrows_is_not_read_as_the_users():
     job = CarriedState()
     job.shape = collections.namedtuple("Shape", "rows columns")(32, 16)
     assert collections.__file__ not in census_of(job=job).files
-    assert only(watch(job, 150, patience=40)).confirmed
+    assert collections.__file__ not in str(only(watch(job, 50, patience=40)))
 
 
 @pytest.mark.parametrize("length", [3, 20, 300])

@@ -122,7 +122,7 @@ def test_a_python_cycle_that_pins_tensors_until_a_collection(is_own):
     report = watch(Solves(), 60, on_leak="raise")
     assert (report.findings, len(report.released)) == ([], is_own)
     for finding in report.released:
-        assert (finding.culprit, finding.source) == ("reference cycle of Solver", "self.rule = lambda: self.state")
+        assert (finding.chain[0], finding.source) == ("Solver.rule", "self.rule = lambda: self.state")
         assert 5 * 2**19 <= finding.bytes_so_far <= 10 * 2**19
 
 

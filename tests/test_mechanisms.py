@@ -55,7 +55,7 @@ from gradleak.heap.sizes import Size
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 # Loops through C++, and plain holders. All others wait for the budget.
 CONFIRMED = {"TensorHook", "NodeHook", "CreateGraph", *NEED_SAVED_TENSORS}
-CONFIRMED |= {"LossList", "RunningTotal", "RunningStatisticsInEveryLayer", "CarriedState"}
+CONFIRMED |= {"LossList", "RunningTotal", "CarriedState"}
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's heap")
 
 

@@ -101,7 +101,8 @@ def _users_part(loop: Loop, take_census: Callable[[], Census]) -> Origin | None:
             around = [one for one in by_name.with_inner(take_census().code.values()) if inner in one.co_consts]
             found = by_name.mentions([*around, inner], hop.key[1])
             key = next((one.key for one in loop.route[index + 1 : index + 2] if isinstance(one.key, str)), None)
-            filling = [one for one in found if one.words & {"append", "[]="} or one.assigned - {hop.key[1]} == {key}]
+            filling = [one for one in found if one.words & {"append", "[]="}]
+            filling = filling or [one for one in found if key in one.assigned and inner.co_name not in one.words]
             keyed = [one for one in filling if key in one.words]
             assigning = [one for one in found if hop.key[1] in one.assigned][::-1]
             return by_name.chosen(keyed, filling, assigning, is_exhaustive=True)

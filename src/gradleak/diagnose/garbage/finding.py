@@ -80,7 +80,7 @@ def _finding(start: Any, route: Route, device: str) -> Finding:
     origin, fix = _origin_and_fix(route)
     finding = Finding(
         kind="tensor_growth",
-        culprit=f"reference cycle of {name}",
+        culprit="a Python reference cycle",
         summary=f"Each step leaves a {name} in a reference cycle, which pins its tensors until a collection",
         chain=(*links, name),
         device=device,

@@ -88,9 +88,9 @@ def _standard_library_advice(holder: Holder) -> Advice | None:
 
 
 def is_librarys(holder: Holder, census: Census, is_stored_by_user: bool) -> bool:
-    path = [one for one in holder.places[0].ancestry() if one.parent and one.name]
-    is_private = any(
-        str(one.name).startswith("_") and not census.is_owned(type(one.parent.obj)) for one in path if one.parent
+    named = next((one for one in holder.places[0].ancestry() if one.name), None)
+    is_private = bool(
+        named and named.parent and str(named.name).startswith("_") and not census.is_owned(type(named.parent.obj))
     )
     return not is_stored_by_user or holder.is_librarys or is_private
 

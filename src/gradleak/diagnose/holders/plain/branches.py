@@ -81,6 +81,9 @@ class Branches:
 
     def _is_reassigned(self, node: ast.AST) -> bool:
         source = self._source
+        for call in map(source.parent, source.uses("setattr")):
+            if any(getattr(argument, "value", None) == name_of(node) for argument in getattr(call, "args", ())[1:2]):
+                return True
         for use in filter(is_written, source.uses(str(name_of(node)))):
             scope = source.scope(use)
             if isinstance(use, ast.Name) and not isinstance(scope, (ast.Module, ast.ClassDef)):
