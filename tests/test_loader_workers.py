@@ -1,8 +1,10 @@
+import copyreg
 import ctypes
 import functools
 import os
 import sys
 import tempfile
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -56,6 +58,18 @@ class Stream(IterableDataset):
             yield torch.rand(32, 16)
 
 
+class Sharded(Items):
+    shards: ClassVar = {"even": [], "odd": []}
+
+    def __getitem__(self, index):
+        self.shards["odd" if index % 2 else "even"].append(decode(index))
+        return torch.rand(32, 16)
+
+
+def register(index):
+    copyreg.dispatch_table[index] = decode(index)
+
+
 class Collator:
     def __init__(self):
         self.history = {"inputs": []}
@@ -94,8 +108,14 @@ def look_into(loader, epochs=1):
             "collate.history['inputs']",
             'self.history["inputs"].append(decode(0))',
         ),
+        (
+            lambda: loader_of(Sharded(int)),
+            "Sharded.shards",
+            'self.shards["odd" if index % 2 else "even"].append(decode(index))',
+        ),
+        (lambda: loader_of(Items(register)), "copyreg.dispatch_table", "copyreg.dispatch_table[index] = decode(index)"),
     ],
-    ids=["global", "lru_cache", "iterable", "collate_fn"],
+    ids=["global", "lru_cache", "iterable", "collate_fn", "dict of lists", "a library's global"],
 )
 def test_a_worker_names_its_holder_and_line_and_yields_what_it_would_have(make, path, line):
     answer, batches = look_into(make())

@@ -18,15 +18,15 @@ from gradleak.report import units
 from gradleak.report.finding import Finding
 
 # A worker also copies pages as it allocates from the heap that it inherited.
-_LEAST_NAMED, _LEAST_UNNAMED = 2 * 1024**2, 64 * 1024**2
-_COPIED_SHARE = 1 / 8
+_LEAST_NAMED, _LEAST_COPIED, _LEAST_UNNAMED = (mebibytes * 1024**2 for mebibytes in (2, 8, 64))
+_COPIED_SHARE = 1 / 4
 
 
 def worker_finding(census: Census, streak: Streak, answer: Answer | None, may_copy: bool) -> Finding | None:
     """`answer` is None where no worker could look, and `may_copy` where the growth may be copy-on-write."""
     if answer and answer.holder:
         return _held(answer.holder, streak) if streak.gained >= _LEAST_NAMED else None
-    if may_copy and (place := _copied_place(census, streak)):
+    if may_copy and streak.gained >= _LEAST_COPIED and (place := _copied_place(census, streak)):
         return _copied(place, census, streak)
     if answer and answer.native and answer.native.origin.is_certain and streak.gained >= _LEAST_NAMED:
         culprit, why, fix = about_native_memory(answer.native, shapes_vary=False)

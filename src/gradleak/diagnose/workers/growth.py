@@ -37,7 +37,8 @@ def sizes_of(census: Census) -> Sizes:
     return sizes
 
 
-def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[WorkerHolder, Place] | None:
+def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[WorkerHolder, list[Place]] | None:
+    """The holder, and the places in it that grow: itself, or its items where it is a dict of lists or the like."""
     after = sizes_of(census)
     gains = {
         place: _Level(*(now - then for now, then in zip(after[path], before.get(path, _Level()))))  # type: ignore[arg-type]
@@ -51,6 +52,11 @@ def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[W
         and (gain.items > 0 or (place.path in before and place.size.bytes >= after[place.path].bytes / 2))
         and not any(one.parent and gains[one.parent].items > 0 and one.path not in before for one in place.ancestry())
     ]
+    parts = {place: [place] for place in grown}
+    for place in reversed(census.places.values()):
+        if place in parts and place.is_item and place.parent is not None:
+            parts.setdefault(place.parent, []).extend(parts[place])
+    grown = list(parts)
     least = _EXPLAINING_SHARE * question.rate * question.batches
     # What is behind a C extension's object, such as a decoder or an open file, cannot be weighed.
     enough = [one for one in grown if gains[one].bytes >= least] or [
@@ -65,7 +71,9 @@ def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[W
         "lru_cache" if objects.is_lru_cache(place.obj) else "mapping" if issubclass(type(place.obj), dict) else "other"
     )
     items = after[place.path].items
-    return WorkerHolder(place.path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), place
+    return WorkerHolder(place.path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), parts[
+        place
+    ]
 
 
 def _items(place: Place, census: Census) -> int:

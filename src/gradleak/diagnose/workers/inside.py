@@ -113,20 +113,21 @@ class _Look:
         yield from self._batches()
         if (found := self._grown_since(before)) is None:
             return None
-        holder, probe = found
-        return holder._replace(origin=(yield from self._trace(probe)) or holder.origin)
+        holder, probes = found
+        return holder._replace(origin=(yield from self._trace(probes)) or holder.origin)
 
-    def _grown_since(self, before: Sizes) -> tuple[WorkerHolder, Probe] | None:
+    def _grown_since(self, before: Sizes) -> tuple[WorkerHolder, list[Probe]] | None:
         """A function of its own, so that the census is gone before the worker goes on."""
         census = self._census()
         if (found := fastest_holder(census, before, self._question)) is None:
             return None
-        holder, place = found
-        guess = by_name.storing_line(census.code.values(), place.name) if place.name else None
-        return holder._replace(origin=guess), Probe(place, (), census.sizer.shapes)
+        holder, places = found
+        name = next((one.name for one in places[0].ancestry() if one.name), None)
+        guess = by_name.storing_line(census.code.values(), name) if name else None
+        return holder._replace(origin=guess), [Probe(one, (), census.sizer.shapes) for one in places]
 
-    def _trace(self, probe: Probe) -> Generator[None, None, Origin | None]:
-        recorder = self._recorder = Recorder({_KEY: [probe]}, with_births=False)
+    def _trace(self, probes: list[Probe]) -> Generator[None, None, Origin | None]:
+        recorder = self._recorder = Recorder({_KEY: probes}, with_births=False)
         try:
             for _ in self._batches():
                 recorder.tracer.resume()

@@ -31,6 +31,7 @@ class WorkerWatch:
         self._read_at = 0
         self._streak: Streak | None = None
         self._growing: set[int] = set()
+        self._paces: dict[int, float] = {}
         self._longest_released = -1
         self._request: Request | None = None
         self._answer: Answer | None = None
@@ -42,9 +43,9 @@ class WorkerWatch:
         self._last = self._last and (self._read() or self._last)
 
     def suspects(self, census: Census, step: int, may_read: bool) -> list[Suspect]:
-        self._collect(step)
         if may_read and step > self._read_at and (now := self._read()):
             self._observe(now, Interval(self._read_at, step))
+        self._collect(step)
         streak = self._streak
         if streak is None or not streak.is_active:
             return []
@@ -81,16 +82,20 @@ class WorkerWatch:
             for pid, one in now.sample.items()
             if self._last and (last := self._last.sample.get(pid))
         }
+        if self._request is not None and (pid := self._request.pid) in gains:
+            # The look itself copies pages, so for its length that worker counts no faster than before.
+            gains[pid] = min(gains[pid], self._paces.get(pid, math.inf) * interval.steps)
+        elif gains:
+            self._paces = {pid: one / interval.steps for pid, one in gains.items()}
         gain = sum(gains.values()) * len(now.pids) / len(now.sample)
         gain = gain if gain >= _LEAST_RATE * interval.steps else 0
         if gain:
             self._growing = {pid for pid, one in gains.items() if one >= max(gains.values()) / 2}
-        if self._streak and gains:
+        # A small leak may outlast the faster copying of a new worker's first pages.
+        if self._streak and gains and (self._streak.is_active or not gain):
             self._streak.observe(interval, gain)
         elif gain:
             self._streak = Streak(interval, gain, self._patience)
-        if self._request is not None and self._request.pid not in now.pids:
-            self._request = None
         self._last, self._read_at = now, interval.end
 
     def _wants_look(self, streak: Streak, step: int) -> bool:
@@ -126,6 +131,8 @@ class WorkerWatch:
         if self._request is not None and (answer := self._request.answer()) is not None:
             self._request.close()
             self._request, self._answer, self._answered_at = None, answer, step
+        elif self._request is not None and self._last is not None and self._request.pid not in self._last.pids:
+            self._request = None
 
     def _steps_to_full(self, step: int) -> float:
         """The workers take turns, so each makes only its share of the batches."""
