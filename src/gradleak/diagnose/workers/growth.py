@@ -71,9 +71,9 @@ def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[W
         "lru_cache" if objects.is_lru_cache(place.obj) else "mapping" if issubclass(type(place.obj), dict) else "other"
     )
     items = after[place.path].items
-    return WorkerHolder(place.path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), parts[
-        place
-    ]
+    # In a spawned worker, the script's module goes by another name.
+    path = place.path.removeprefix("__mp_main__.")
+    return WorkerHolder(path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), parts[place]
 
 
 def _items(place: Place, census: Census) -> int:
