@@ -163,6 +163,17 @@ def test_serves_fabric():
     assert only(watcher.report).culprit == "Gate.ctx.gate"
 
 
+def test_a_holder_behind_fabrics_wrapper_has_its_public_name():
+    model = L.Fabric(accelerator="cpu").setup(torch.nn.Linear(4, 4))
+    model.module.kept = []
+    with Watcher(patience=10) as watcher:
+        for _ in range(40):
+            model.kept.append(torch.ones(10_000))
+            watcher.step()
+    finding = only(watcher.report)
+    assert (finding.culprit, finding.is_line_certain) == ("model.module.kept", True)
+
+
 def test_explains_running_out_of_memory():
     watcher = Watcher()
 

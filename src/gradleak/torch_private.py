@@ -53,6 +53,11 @@ def version_of(tensor: Tensor) -> int:
         return int(read(tensor, "_version")) if requires_grad(tensor) and not read(tensor, "is_inference")() else 0
 
 
+def is_in_backward() -> bool:
+    """Whether this thread is running a node of some backward."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def starts_backward(code: CodeType) -> bool:
     return code.co_name in ("backward", "grad") and code.co_filename == torch.autograd.__file__
 
@@ -237,6 +242,8 @@ def profiler_is_recording() -> bool:
 
 
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
+# The wrapper that `fabric.setup` returns shows this child as its property `module`.
+_FABRICS_MODULE = "_original_module"
 
 
 def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -245,11 +252,15 @@ def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
     for registry in _REGISTRIES:
         if issubclass(type(members.get(registry)), dict):
             members.update(dict.items(members.pop(registry)))
+    if _FABRICS_MODULE in members:
+        members["module"] = members.pop(_FABRICS_MODULE)
     return members
 
 
 def module_member(attributes: dict[str, Any], name: str) -> Any:
     """One child, parameter or buffer of an `nn.Module`, or None."""
+    if name == "module" and (wrapped := module_member(attributes, _FABRICS_MODULE)) is not None:
+        return wrapped
     for registry in _REGISTRIES:
         members: Any = attributes.get(registry)
         if issubclass(type(members), dict) and dict.__contains__(members, name):

@@ -36,6 +36,8 @@ def state(finding: Finding) -> str:
 
 
 def status(finding: Finding) -> str:
+    if finding.phase == "call":
+        return f"{finding.kind}, {state(finding)}"
     ranks = ", ".join(map(str, finding.ranks[:_MOST_RANKS]))
     if len(finding.ranks) > _MOST_RANKS:
         ranks += f" and {len(finding.ranks) - _MOST_RANKS} more"
@@ -59,6 +61,8 @@ def release(finding: Finding) -> str:
 
 def verdict(report: Report) -> str:
     batches = units.counted(report.steps, "batch")
+    if report.findings and all(finding.phase == "call" for finding in report.findings):
+        return f"{units.counted(len(report.findings), 'leak')} in {units.counted(report.steps, 'call')}."
     if report.halted:
         return f"halted after {batches} because of a leak."
     if report.out_of_memory:

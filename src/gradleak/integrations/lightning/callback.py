@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, Optional, Union
+from typing import Any, Literal, Union
 
 import torch
 from torch import Tensor
@@ -52,13 +52,13 @@ class LeakMonitor(Callback):
     def __init__(
         self,
         *,
-        # LightningCLI evaluates these annotations, and YAML gives `1e9` as a float.
-        on_leak: Literal["warn", "stop", "raise"] = "warn",
-        patience: int = 100,
+        # LightningCLI evaluates these annotations, and people type `STOP`, and `1e3`, which YAML gives as a float.
+        on_leak: Union[Literal["warn", "stop", "raise"], str] = "warn",  # noqa: UP007
+        patience: Union[int, float] = 100,  # noqa: UP007
         max_growth: Union[int, float, str, None] = None,  # noqa: UP007
         ignore: Union[str, Sequence[str]] = (),  # noqa: UP007
         repair: bool = False,
-        log_every_n_steps: Optional[int] = None,  # noqa: UP045
+        log_every_n_steps: Union[int, float, None] = None,  # noqa: UP007
         dirpath: Union[str, os.PathLike, None] = None,  # type: ignore[type-arg]  # noqa: UP007
     ) -> None:
         self._options = Options.checked(
