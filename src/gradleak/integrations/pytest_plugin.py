@@ -36,7 +36,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, None]:
 def _checked(body: Callable[..., Any], marker: pytest.Mark) -> Callable[..., None]:
     @functools.wraps(body)
     def test(*args: Any, **fixtures: Any) -> None:
-        __tracebackhide__ = True
         if marker.args or marker.kwargs:
             pytest.fail(f"@pytest.mark.{_MARKER} takes no arguments.", pytrace=False)
         if inspect.iscoroutinefunction(inspect.unwrap(body)):
