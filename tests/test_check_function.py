@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def test_a_leak_raises_with_the_diagnosis(fn, extra, named):
         check_function(fn, torch.randn(4, 4, requires_grad=True), *extra)
     assert caught.value.report.findings[0].confirmed
     assert caught.value.report.findings[0].bytes_per_step > 0
-    assert "suspected" not in str(caught.value)
+    assert not re.search(r"suspected|\brank\b|batches|Each step|switched off", str(caught.value))
+    assert re.search(r"gradleak: 1 leak in \d+ calls", str(caught.value))
 
 
 @pytest.mark.parametrize("fn", [Releasing, SavesView])
@@ -70,6 +72,20 @@ def test_gradients_behind_a_reentrant_backward_are_left_as_they_were():
     layer.bias.grad = torch.zeros(4)
     check_function(functools.partial(checkpoint, layer, use_reentrant=True), torch.randn(4))
     assert (layer.weight.grad, layer.bias.grad.any()) == (None, False)
+
+
+def test_the_gradients_of_other_tensors_are_never_touched():
+    other, seen, backward = torch.ones(4, requires_grad=True), [], torch.autograd.backward
+    other.grad = torch.ones(4)
+
+    def looks_in_backward(x):
+        y = x * 2
+        y.register_hook(lambda _: seen.append(other.grad is not None))
+        return y
+
+    check_function(looks_in_backward, torch.randn(4))
+    assert set(seen) == {True}
+    assert torch.autograd.backward is backward
 
 
 def test_a_sparse_output():

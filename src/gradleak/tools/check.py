@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,11 +51,8 @@ def check_function(fn: type[torch.autograd.Function] | Callable[..., Any], *args
     if not callable(fn):
         refuse("fn", fn, "a torch.autograd.Function class, or a callable")
     call = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
-    # A backward that starts another, as checkpointing does, reaches leaves that its graph does not show.
-    with torch_private.no_overrides():
-        leaves = [one for one in all_tensors() if one.requires_grad and one.is_leaf]
     for with_backward in (True, False):
-        trial = partial(_trial, call, args, with_backward, leaves)
+        trial = partial(_trial, call, args, with_backward)
         # The collector would erase the commonest leak.
         with collector_paused(), torch.inference_mode(False), torch.enable_grad():
             findings = _diagnose(trial, fn) if _leaves_something(trial) else []
@@ -62,29 +60,45 @@ def check_function(fn: type[torch.autograd.Function] | Callable[..., Any], *args
             raise LeakError(Report([_as_verdict(one, with_backward) for one in findings], steps=findings[0].step))
 
 
-def _trial(call: Callable[..., Any], args: tuple[Any, ...], with_backward: bool, leaves: list[Tensor]) -> list[Any]:
+def _trial(call: Callable[..., Any], args: tuple[Any, ...], with_backward: bool) -> list[Any]:
     """One call. Returns weak references to the marks on its graph."""
     none_marked = not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     result = call(*(_fresh(arg, none_marked) if isinstance(arg, Tensor) else arg for arg in args))
     outputs = [tensor for tensor, _ in tensors_in(result, Shapes()) if tensor.grad_fn is not None]
     graph = walk(outputs, cap=COUNTING_CAP, shallow_is_safe=True)
     if outputs and with_backward:
-        with _grads_set_aside([*leaves, *(leaf.variable for _, leaf in graph.leaves)]):
+        with _grads_set_aside([leaf.variable for _, leaf in graph.leaves]):
             torch.autograd.backward(outputs, [_any_gradient(output) for output in outputs])
     return [weakref.ref(graph.mark)] if graph.mark else []
 
 
 @contextmanager
 def _grads_set_aside(leaves: list[Tensor]) -> Iterator[None]:
-    with torch_private.no_overrides():
-        grads = [leaf.grad for leaf in leaves]
-        for leaf in leaves:
-            leaf.grad = None
+    """Of these leaves, and of those that a backward inside the backward reaches, as checkpointing's does."""
+    saved: dict[int, tuple[Tensor, Tensor | None]] = {}
+    backward = torch.autograd.backward
+
+    def set_aside(some: list[Tensor]) -> None:
+        with torch_private.no_overrides():
+            for leaf in some:
+                if id(leaf) not in saved:
+                    saved[id(leaf)], leaf.grad = (leaf, leaf.grad), None
+
+    def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        # Any other call is ours, or belongs to a thread that is training meanwhile.
+        if torch_private.is_in_backward():
+            outputs = [tensor for tensor, _ in tensors_in(tensors, Shapes())]
+            set_aside([leaf.variable for _, leaf in walk(outputs, cap=COUNTING_CAP, shallow_is_safe=True).leaves])
+        backward(tensors, *args, **kwargs)
+
+    set_aside(leaves)
+    torch.autograd.backward = watched_backward
     try:
         yield
     finally:
+        torch.autograd.backward = backward
         with torch_private.no_overrides():
-            for leaf, grad in zip(leaves, grads):
+            for leaf, grad in saved.values():
                 leaf.grad = grad
 
 
@@ -142,6 +156,16 @@ def _diagnose(trial: Callable[[], object], fn: object) -> list[Finding]:
 def _as_verdict(finding: Finding, with_backward: bool) -> Finding:
     """Nothing else ran between the calls, so what a run would only suspect is certain here."""
     notes = finding.notes if finding.confirmed else finding.notes[:-1]
+    # The check itself has paused the collector.
+    notes = tuple(
+        _in_calls(note).replace(", but the collector is switched off", ", if it runs in time") for note in notes
+    )
     if not with_backward and not any("whenever backward does not run" in note for note in notes):
         notes = (*notes, _WITHOUT_BACKWARD)
-    return replace(finding, confirmed=True, notes=notes, steps_to_oom=None, seconds_to_oom=None)
+    words = {"summary": _in_calls(finding.summary), "notes": notes, "chain": tuple(map(_in_calls, finding.chain))}
+    return replace(finding, confirmed=True, phase="call", steps_to_oom=None, seconds_to_oom=None, **words)  # type: ignore[arg-type]
+
+
+def _in_calls(text: str) -> str:
+    """A step here is one call. A name such as `self.steps` is left alone."""
+    return re.sub(r"(?<=\w )step(?=s?\b(?![.(\[]\w))", "call", text)
