@@ -1,8 +1,11 @@
+import io
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
+import lightning as L
 import pytest
 from support import ROOT, events, run_forked, run_script, series
 
@@ -82,6 +85,39 @@ def test_a_file_as_people_save_it_gives_the_clean_result(content):
     assert [finding.culprit for finding in Report.load(REPORT).findings] == ["LeakyStd.ctx.std"]
 
 
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (LEAKY.replace(": stop", ": STOP") + "        patience: 1e3  # no\xa0hurry\n", ("stop", 1000)),
+        (LEAKY.replace("        on_leak: stop\n", ""), ("warn", 100)),
+    ],
+    ids=["capitals and 1e3", "empty init_args"],
+)
+def test_options_as_people_type_them(content, options, monkeypatch):
+    seen = []
+    monkeypatch.setattr(L.Trainer, "fit", lambda trainer, **_: seen.append(trainer.callbacks[0]._options))
+    assert fit(content) == 0
+    assert (seen[0].on_leak, seen[0].patience) == options
+
+
+def test_an_accent_is_read_whatever_the_locale(monkeypatch):
+    real_open = open
+
+    def ascii_open(file, mode="r", *args, **kwargs):
+        return real_open(file, mode, *args, **({} if "b" in mode else {"encoding": "ascii"}) | kwargs)
+
+    monkeypatch.setattr("builtins.open", ascii_open)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert fit("# réglages\n" + LEAKY) == 3
+
+
+def test_a_file_that_a_config_names_is_found_beside_it():
+    Path("configs").mkdir()
+    Path("configs/trainer.yaml").write_text(textwrap.dedent(LEAKY.partition("trainer:\n")[2]))
+    Path("configs/run.yaml").write_text(LEAKY.partition("trainer:")[0] + "trainer: trainer.yaml\n")
+    assert main(["fit", "--config", "configs/run.yaml", "--trainer.accelerator=cpu"]) == 3
+
+
 BAD = {
     "empty": ("# nothing\n", "is empty"),
     "not a mapping": ("- a\n", "must hold sections"),
@@ -90,7 +126,14 @@ BAD = {
     "bare star": (LEAKY + "        ignore: *.cache\n", "line 16: a value that starts with * needs quotes"),
     "cut off": (LEAKY + "        ignore: [a,", "not valid YAML"),
     "repeated key": (LEAKY + "        on_leak: warn\n", "'on_leak' is repeated from line 15"),
-    "letter case": (LEAKY.replace("stop", "Stop"), "line 15: on_leak='Stop' is not allowed: it must be one of 'warn'"),
+    "unknown mode": (LEAKY.replace("stop", "Halt"), "line 15: on_leak='Halt' is not allowed: it must be one of 'warn'"),
+    "a fraction": (LEAKY + "        patience: 1e-3\n", "line 16: patience=0.001 is not allowed"),
+    "no-break space after a colon": (LEAKY.replace("on_leak: ", "on_leak:\xa0"), "line 15: there is a no-break space"),
+    "no-break space after a key": (
+        LEAKY.replace("max_epochs:", "max_epochs\xa0:"),
+        "line 9: there is a no-break space",
+    ),
+    "no-break space as indentation": (LEAKY.replace("  max_ep", "\xa0 max_ep"), "line 9: there is a no-break space"),
     "bare off": (LEAKY.replace("stop", "off"), "on_leak=False"),
     "not a number": (LEAKY + "        max_growth: .nan\n", "max_growth=nan"),
     "misspelled option": (LEAKY + "        patiense: 5\n", "Did you mean 'patience'?"),

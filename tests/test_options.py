@@ -17,6 +17,7 @@ from gradleak.options import Options
         ("patience", 0),
         ("patience", 2.5),
         ("patience", True),
+        ("patience", float("inf")),
         *(("max_growth", value) for value in (0, -1, float("nan"), float("inf"), True, "", "lots", "1,5GB", "2 GiBs")),
         ("ignore", 3),
         ("ignore", ["a", None]),
@@ -45,6 +46,11 @@ def test_watchers_own_arguments(given):
 )
 def test_sizes_as_people_type_them(given, size):
     assert LeakMonitor(max_growth=given)._options.max_growth == size
+
+
+def test_a_mode_in_capitals_and_a_whole_float():
+    options = LeakMonitor(on_leak="STOP", patience=1e3, log_every_n_steps=10.0)._options
+    assert repr((options.on_leak, options.patience, options.log_every_n_steps)) == "('stop', 1000, 10)"
 
 
 @pytest.mark.parametrize(

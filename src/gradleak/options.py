@@ -25,12 +25,13 @@ class Options:
 
     @classmethod
     def checked(cls, modes: Sequence[str], **given: Any) -> Options:
-        if not isinstance(given["on_leak"], str) or given["on_leak"] not in modes:
+        on_leak = given["on_leak"].strip().lower() if isinstance(given["on_leak"], str) else None
+        if on_leak is None or on_leak not in modes:
             refuse("on_leak", given["on_leak"], "one of " + ", ".join(map(repr, modes)))
         if not isinstance(given["repair"], bool):
             refuse("repair", given["repair"], "True or False")
         return cls(
-            on_leak=given["on_leak"],
+            on_leak=on_leak,
             patience=whole_number("patience", given["patience"]),
             max_growth=_size(given["max_growth"]),
             ignore=_patterns(given["ignore"]),
@@ -56,9 +57,11 @@ def refuse(name: str, value: object, allowed: str) -> NoReturn:
 
 
 def whole_number(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    """A float will do if it is whole, as YAML gives `1e3` as one."""
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (number >= 1 and number.is_integer()):
         refuse(name, value, "a positive integer (1 or more)")
-    return int(value)
+    return int(number)
 
 
 def optional_whole_number(name: str, value: object) -> int | None:

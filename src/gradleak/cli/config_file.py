@@ -2,42 +2,44 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 from fsspec.core import url_to_fs
+from jsonargparse import get_loader
 
 from gradleak.cli.errors import BadInput
 from gradleak.integrations.lightning.callback import LeakMonitor
 
 _LARGEST_FILE = 4 * 1024**2
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ODD_SPACE = "[\xa0\u2007\u202f]"
+# In the indentation, on either side of a key's colon, or after a value of one word. Elsewhere it is a part of the text.
+_MISPLACED_SPACE = re.compile(
+    rf"[ -]*([\w.+]+(?= *{_ODD_SPACE} *:)|[\w.+]+ *: *|[\w.+]+: +[\w.]+(?=\s*$))? *{_ODD_SPACE}"
+)
 
 
 def checked_config(path: str) -> str:
-    """What to give LightningCLI's `--config`: the path, or the file's text where it could not decode the file."""
+    """The file as YAML text that LightningCLI reads as it was meant."""
     content = _read(path)
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
-    if encoding is None and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(content)
     try:
-        text = content.decode(encoding or "utf-8")
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
-        raise BadInput(f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. Save it as UTF-8.") from None
-    _check(path, text)
-    return path if encoding in (None, "utf-8-sig") and "://" not in path else text
+        raise BadInput(f"{path}, line {line}: this is not {encoding.upper()} text. Save it as UTF-8.") from None
+    for number, one in enumerate(text.splitlines(), 1):
+        if _MISPLACED_SPACE.match(one):
+            raise BadInput(
+                f"{path}, line {number}: there is a no-break space here, which YAML does not take for a space. "
+                "Type an ordinary one in its place."
+            )
+    return yaml.serialize(_checked_nodes(path, text))
 
 
 def _read(path: str) -> bytes:
@@ -52,7 +54,7 @@ def _read(path: str) -> bytes:
     return content
 
 
-def _check(path: str, text: str) -> None:
+def _checked_nodes(path: str, text: str) -> yaml.MappingNode:
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
         if root is None:
@@ -64,7 +66,10 @@ def _check(path: str, text: str) -> None:
         for mapping in mappings:
             _refuse_repeats(path, mapping)
         for mapping in mappings:
+            # It is left when the options under it are deleted, and LightningCLI would crash on it.
+            mapping.value = [pair for pair in mapping.value if not _is_empty_init_args(*pair)]
             _check_monitor(path, mapping)
+        return root
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line if mark else 0
@@ -76,6 +81,10 @@ def _check(path: str, text: str) -> None:
         raise BadInput(f"{path}, line {line + 1}: {problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _is_empty_init_args(key: yaml.Node, value: yaml.Node) -> bool:
+    return key.value in ("init_args", "dict_kwargs") and value.tag.endswith(":null")
 
 
 def _check_trainer(path: str, root: yaml.MappingNode) -> None:
@@ -113,7 +122,8 @@ def _check_monitor(path: str, mapping: yaml.MappingNode) -> None:
     ):
         return
     where = f"{path}, line {mapping.start_mark.line + 1}"
-    entry: dict[Any, Any] = yaml.SafeLoader("").construct_document(mapping)
+    # LightningCLI's own loader, which unlike PyYAML's takes `1e3` for a number.
+    entry: dict[Any, Any] = get_loader("yaml")(yaml.serialize(mapping))
     known = list(inspect.signature(LeakMonitor).parameters)
     for key in entry.keys() - {"class_path", "init_args", "dict_kwargs"}:
         raise BadInput(f"{where}: {key!r} is not a key of a callback. LeakMonitor's options go under `init_args:`.")

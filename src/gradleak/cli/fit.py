@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from jsonargparse.typing import Path_fr
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningCLI
 
@@ -30,6 +33,11 @@ _NOISE = re.compile(
 
 class _Cli(LightningCLI):
     is_training = False
+
+    def init_parser(self, **kwargs: Any) -> Any:
+        parser: Any = super().init_parser(**kwargs)
+        parser.parse_path = partial(_parse_config, parser)
+        return parser
 
     def before_fit(self) -> None:
         checkpoint = str(self.config["fit"].get("ckpt_path") or "last")
@@ -53,7 +61,9 @@ class _Cli(LightningCLI):
 def fit(words: Sequence[str]) -> int:
     # A console script's own folder comes first on the path, and not the one that it is run from.
     sys.path.insert(0, os.getcwd())
-    arguments = ["fit", *_with_checked_configs(words)]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # In an ASCII locale, Lightning's progress bar would end the run.
+    arguments = ["fit", *_with_remote_configs(words)]
     options: dict[str, Any] = {"prog": "gradleak", "exit_on_error": False, "fit": {"exit_on_error": False}}
     cli = _Cli.__new__(_Cli)
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -75,16 +85,22 @@ def fit(words: Sequence[str]) -> int:
     return HALTED if any(monitor.report.halted for monitor in cli.monitors()) else 0
 
 
-def _with_checked_configs(words: Sequence[str]) -> Iterator[str]:
+def _with_remote_configs(words: Sequence[str]) -> Iterator[str]:
+    """LightningCLI opens no URL, and would take a missing file's name for YAML. Those are read here."""
     is_config = False
     for word in words:
-        if is_config:
-            yield checked_config(word)
-        elif word.startswith("--config="):
-            yield from ("--config", checked_config(word.partition("=")[2]))
-        else:
-            yield word
+        if word.startswith("--config="):
+            yield "--config"
+            is_config, word = True, word.partition("=")[2]
+        yield checked_config(word) if is_config and not (os.path.isfile(word) and os.access(word, os.R_OK)) else word
         is_config = not is_config and word in ("--config", "-c")
+
+
+def _parse_config(parser: Any, path: str, **options: Any) -> Any:
+    """Stands in for `parse_path`, which decodes by the locale. Paths in the file stay relative to its folder."""
+    text = checked_config(path)
+    with Path_fr(path).relative_path_context():
+        return parser.parse_string(text, **options)
 
 
 def _shortened(message: str) -> str:
