@@ -29,6 +29,7 @@ bench-quick: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.launcher
 
 check-install: $(READY)
 	PYTHON=$(PYTHON) bash .ci/check-install
