@@ -1,4 +1,5 @@
 import ctypes
+import mmap
 import sqlite3
 import sys
 import threading
@@ -32,10 +33,10 @@ def _without_memray(monkeypatch, request):
         monkeypatch.setattr(memray_lines, "is_installed", lambda: False)
 
 
-def search(step, rate, clock=None, read=None):
+def search(step, rate, clock=None, read=None, is_mapped=False):
     """Runs `step` under a search until that ends, and returns what it found."""
     native, count = NativeSearch(60, read or Heap().read, clock or SteadyClock()), 0
-    native.ask(rate, 0)
+    native.ask(rate, 0, is_mapped)
     while native.is_busy:
         native.start()
         step(count := count + 1)
@@ -77,6 +78,36 @@ def test_a_leak_on_every_seventh_step(libc):
             libc.malloc(7 * SIZE)
 
     assert search(step, SIZE).origin.line.text == "libc.malloc(7 * SIZE)"
+
+
+def test_many_small_blocks(libc):
+    def step(_):
+        for _ in range(100):
+            libc.malloc(104)
+
+    assert search(step, 100 * 112).origin.line.text == "libc.malloc(104)"
+
+
+def test_pages_that_are_mapped_outside_the_heap():
+    def step(_):
+        np.ones(SIZE)
+        kept.append(mmap.mmap(-1, 16 * SIZE, flags=mmap.MAP_PRIVATE))
+
+    kept = []
+    assert search(step, 16 * SIZE, is_mapped=True).origin.line.text.startswith("kept.append(mmap.mmap(")
+
+
+def test_two_lines_that_fit_are_both_shown_and_neither_is_certain(libc):
+    def step(_):
+        spare.append(libc.malloc(SIZE))
+        libc.malloc(SIZE)
+        libc.free(spare.pop())
+
+    spare = []
+    found = search(step, SIZE)
+    assert {found.origin.line.text, found.other.line.text} == {"spare.append(libc.malloc(SIZE))", "libc.malloc(SIZE)"}
+    assert not found.origin.is_certain
+    assert found.other.line.location in about_native_memory(found, shapes_vary=False)[1]
 
 
 def test_a_leak_in_a_hook_of_backward(libc):
@@ -149,8 +180,7 @@ def test_memray_sees_a_leak_in_another_thread():
         thread.start()
         thread.join()
 
-    # With no heap to read, as under another allocator, tracing sees nothing.
-    origin = search(step, SIZE, read=lambda: None).origin
+    origin = search(step, SIZE).origin
     assert (origin.line.text.startswith("database.execute("), origin.is_certain) == (True, True)
 
 

@@ -92,6 +92,9 @@ class Trends:
             return False
         # Bytes are judged by the later half, so that the end of start-up does not count.
         middle = (start + end) // 2
+        # What a library maps for itself shows in no other measure.
+        if floors["anonymous"].at(late) - floors["anonymous"].at(middle) > MEASURES["anonymous"].least_total / 4:
+            return False
         # Arrays and strings show only in the heap, and in resident memory where the heap cannot be read.
         host = "host_heap" if floors["host_heap"].last_step >= late else "anonymous"
         # The census at `start` left records of its own among Python's objects.

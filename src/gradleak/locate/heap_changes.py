@@ -23,35 +23,36 @@ class HeapChanges:
     def __init__(self) -> None:
         self.steps = 0
         self._by_step: dict[Stack, Counter[int]] = {}
-        self._made_nodes: set[Stack] = set()
+        self._doubtful: set[Stack] = set()
         self._code: dict[Line, CodeType] = {}
 
-    def add(self, stack: Stack, code: CodeType, change: int, made_nodes: bool) -> None:
+    def add(self, stack: Stack, code: CodeType, change: int, is_doubtful: bool) -> None:
         # The first step frees what was allocated before the trace, and fills the tracer's own caches.
         if not (stack and self.steps) or (len(self._by_step) >= _MOST_STACKS and stack not in self._by_step):
             return
         self._code[stack[0]] = code
         for outer in _outwards(stack):
             self._by_step.setdefault(outer, Counter())[self.steps] += change
-            if made_nodes:
-                self._made_nodes.add(outer)
+            if is_doubtful:
+                self._doubtful.add(outer)
 
-    def line(self, rate: float) -> Origin | None:
-        """The innermost line that keeps about `rate` bytes a step. It is certain if no other could be the one."""
+    def lines(self, rate: float) -> list[Origin]:
+        """The innermost lines that keep about `rate` bytes a step, the likeliest first."""
         shares = {stack: self._rate_of(stack, rate) / rate for stack in self._by_step}
         fitting = [stack for stack, share in shares.items() if self._fits(stack, share)]
         callers = {outer for stack in fitting for outer in _outwards(stack)[1:]}
         found = [stack for stack in fitting if stack not in callers]
         # What a calling line does not keep as well was freed before that line ended.
         found = [one for one in found if all(shares[outer] * _LOOSE >= 1 for outer in _outwards(one))] or found
-        found = [one for one in found if one not in self._made_nodes] or found
+        found = [one for one in found if one not in self._doubtful] or found
         found = [one for one in found if not self._is_freed_by_name(one)] or found
         if not found:
             return self._shared_line(shares)
-        best = min(found, key=lambda one: abs(math.log(shares[one])))
-        is_alone = len({one[0] for one in found}) == 1
-        is_certain = is_alone and best not in self._made_nodes and 1 / _CLOSE <= shares[best] <= _CLOSE
-        return Origin(best[0], best[1:], is_certain)
+        # A library's line mostly returns an object that frees its own memory.
+        found.sort(key=lambda one: (not one[0].is_users, abs(math.log(shares[one]))))
+        best, others = found[0], [one for one in found if one[0] != found[0][0]]
+        is_certain = not others and best not in self._doubtful and 1 / _CLOSE <= shares[best] <= _CLOSE
+        return [Origin(one[0], one[1:], is_certain) for one in (best, *others)]
 
     def _rate_of(self, stack: Stack, rate: float) -> float:
         """From its first gain to its last, so that a leak on every Nth step is measured over whole periods."""
@@ -66,19 +67,19 @@ class HeapChanges:
 
     def _fits(self, stack: Stack, share: float) -> bool:
         # What a forward pass saves looks like a leak until backward frees it, so there the size must match closely.
-        is_forward = stack in self._made_nodes and len(self._by_step[stack]) >= self.steps - 1
+        is_forward = stack in self._doubtful and len(self._by_step[stack]) >= self.steps - 1
         factor = _CLOSE if is_forward else _LOOSE
         return 1 / factor <= share <= factor
 
-    def _shared_line(self, shares: dict[Stack, float]) -> Origin | None:
+    def _shared_line(self, shares: dict[Stack, float]) -> list[Origin]:
         """A helper that is called from many places leaks a little for each."""
         totals: dict[Line, float] = {}
         for stack, share in shares.items():
-            if stack not in self._made_nodes:
+            if stack not in self._doubtful:
                 totals[stack[0]] = totals.get(stack[0], 0.0) + share
         stacks = [stack for stack in shares if 1 / _CLOSE <= totals.get(stack[0], 0.0) <= _CLOSE]
         best = max(stacks, key=lambda one: (len(one), shares[one]), default=None)
-        return None if best is None else Origin(best[0], best[1:], is_certain=False)
+        return [] if best is None else [Origin(best[0], best[1:], is_certain=False)]
 
     def _is_freed_by_name(self, stack: Stack) -> bool:
         """Whether a line that gives as much back uses the variable that this one assigns, as `free(scratch)` does."""

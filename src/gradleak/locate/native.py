@@ -11,6 +11,7 @@ from gradleak.locate.lines import Origin
 from gradleak.locate.native_heap import HeapRecorder
 from gradleak.locate.survivors import LEAST_STEPS, heaviest_line
 from gradleak.locate.tracer import Tracer
+from gradleak.measure.host import Heap
 
 _LEAST_LONGEST = 2 * LEAST_STEPS
 _MOST_TRIES = 3
@@ -22,6 +23,8 @@ class NativeLine(NamedTuple):
     origin: Origin
     is_python: bool = False
     """It makes Python objects or arrays, to which something unseen keeps a reference."""
+    other: Origin | None = None
+    """Another line that fits."""
 
 
 class NativeSearch:
@@ -34,6 +37,7 @@ class NativeSearch:
         self._longest = max(math.ceil(patience / 2), _LEAST_LONGEST)
         self._read_heap, self._clock, self._uses_memray = read_heap, clock, uses_memray
         self._rate = self._began = 0.0
+        self._is_mapped = False
         self._tries = self._steps = self._next_try = 0
         self._due: Callable[[], None] | None = None
         self._heap: HeapRecorder | None = None
@@ -47,11 +51,12 @@ class NativeSearch:
     def is_busy(self) -> bool:
         return self.is_recording or self._due is not None
 
-    def ask(self, rate: float, step: int) -> None:
-        """Look for a leak of `rate` bytes a step, from the next step on."""
+    def ask(self, rate: float, step: int, is_mapped: bool = False) -> None:
+        """Look for a leak of `rate` bytes a step, from the next step on. One that `is_mapped` is not in the heap."""
         is_new = not self._rate / 2 < rate < 2 * self._rate
         if not self.is_busy and self._tries < _MOST_TRIES and (is_new or (not self.found and step >= self._next_try)):
             self._rate, self._tries, self._next_try, self.found = rate, self._tries + 1, 4 * step, None
+            self._is_mapped = is_mapped
             self._due = self._start_tracing if Tracer.is_possible() else self._start_memray
 
     def start(self) -> None:
@@ -91,7 +96,7 @@ class NativeSearch:
             recording.close()
 
     def _start_tracing(self) -> None:
-        self._heap = HeapRecorder(self._read_heap, self._clock)
+        self._heap = HeapRecorder(Heap().read_mapped if self._is_mapped else self._read_heap, self._clock)
         self._heap.resume()
 
     def _start_memray(self) -> None:
@@ -101,14 +106,14 @@ class NativeSearch:
     def _heap_is_done(self, heap: HeapRecorder) -> bool:
         if heap.tracer.error is not None:
             raise heap.tracer.error
-        heap.changes.steps += not heap.tracer.is_stopped
+        heap.step_ended()
         is_last = heap.tracer.is_stopped or self._steps >= self._longest
         if not is_last and self._steps % LEAST_STEPS:
             return False
-        origin = heap.changes.line(self._rate)
+        origin, other, *_ = (*heap.changes.lines(self._rate), None, None)
         # More steps would not clear up a doubt that two looks have left.
-        is_last |= origin is not None and self.found == NativeLine(origin)
-        self.found = NativeLine(origin) if origin else None
+        is_last |= self._steps > LEAST_STEPS and (self.found is not None or heap.grows_often(self._rate))
+        self.found = NativeLine(origin, other=other) if origin else None
         if not (origin and origin.is_certain) and (is_last or self._steps == 2 * LEAST_STEPS):
             python = heaviest_line(heap.python.survivors(), self._rate, self._steps)
             if python and (python.is_certain or not origin):

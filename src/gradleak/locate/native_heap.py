@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 from collections import defaultdict
 from types import FrameType
 from typing import Callable
@@ -22,7 +23,8 @@ _SECONDS_PER_STEP, _SECONDS_IN_ALL = 0.5, 1.5
 _SLOW_SECONDS = 0.0005
 _YOUNGEST = 100
 _MOST_STORAGES = 500
-_LEAST_CHANGE = 256
+_LEAST_TENSOR = 256
+_WAITS = ("wait", "join")
 
 
 class HeapRecorder:
@@ -37,6 +39,9 @@ class HeapRecorder:
         """What the readings have cost, by step."""
         self._quickest = float("inf")
         self._heap = self._python = self._next_node = 0
+        self._has_waited = False
+        self._levels: list[int] = []
+        """Of the heap, at the end of each step."""
 
     def resume(self) -> None:
         """What was allocated while it was paused counts for no line."""
@@ -44,6 +49,17 @@ class HeapRecorder:
         self._heap, self._python = self._read_heap() or 0, self.python.read()
         self._next_node = torch_private.next_sequence_number()
         self.tracer.resume()
+
+    def step_ended(self) -> None:
+        if not self.tracer.is_stopped:
+            self.changes.steps += 1
+            self._levels.append(self._read_heap() or 0)
+
+    def grows_often(self, rate: float) -> bool:
+        """Whether the heap has gained in a third of the steps. If not, the leak may be one of every Nth step."""
+        return 3 * sum(after - before > rate / 2 for before, after in zip(self._levels, self._levels[1:])) >= len(
+            self._levels
+        )
 
     def close(self) -> None:
         self.tracer.stop()
@@ -54,7 +70,7 @@ class HeapRecorder:
         """Only the end of a line matters."""
 
     def called(self, frame: FrameType) -> None:
-        """Only the end of a line matters."""
+        self._has_waited |= frame.f_code.co_name in _WAITS and frame.f_code.co_filename == threading.__file__
 
     def line_ended(self, frame: FrameType | None) -> None:
         if self._quickest > _SLOW_SECONDS and self._seconds and self._is_in_library(frame):
@@ -64,15 +80,17 @@ class HeapRecorder:
         self._spend(self._clock.cpu() - start)
         change, pythons = heap - self._heap, python - self._python
         next_node = torch_private.next_sequence_number()
-        made_nodes = next_node != self._next_node
+        # Backward will free what a graph has saved, and what another thread allocates is not this line's.
+        is_doubtful, self._has_waited = next_node != self._next_node or self._has_waited, False
         self._heap, self._python, self._next_node = heap, python, next_node
-        if abs(change) < _LEAST_CHANGE:
+        if not change:
             return
         # Python's small objects are not in the heap, so they can account for no more than its change.
         change -= sorted((0, pythons, change))[1]
-        change -= self._tensors_change(change)
+        if abs(change) >= _LEAST_TENSOR:
+            change -= self._tensors_change(change)
         if frame is not None:
-            self.changes.add(self.tracer.lines(frame), frame.f_code, change, made_nodes)
+            self.changes.add(self.tracer.lines(frame), frame.f_code, change, is_doubtful)
         if self._quickest <= _SLOW_SECONDS:
             # These notes have taken memory too.
             self._heap, self._python = self._read_heap() or 0, self.python.read()

@@ -75,6 +75,12 @@ class Heap:
         # Zero means that another allocator has replaced glibc's.
         return (info.uordblks + info.hblkhd) or None
 
+    def read_mapped(self) -> int | None:
+        """The bytes of private, writable mappings that malloc has not made."""
+        if self._mallinfo is None or not (info := self._mallinfo()).arena:
+            return None
+        return int(psutil.Process().memory_info().data - info.arena - info.hblkhd)
+
 
 def python_bytes() -> int | None:
     """An estimate of the small Python objects, which the heap does not show."""

@@ -22,7 +22,7 @@ def about_native_memory(found: NativeLine | None, shapes_vary: bool) -> tuple[st
     origin = found.origin
     line = origin.users_line or origin.line
     at = f"at {line.location}, "
-    library = distribution_of(origin.line.file)
+    library = origin.is_certain and distribution_of(origin.line.file)
     upgrade = f" The line is in {library}: a later release may have mended it." if library else ""
     if found.is_python:
         return (
@@ -34,6 +34,8 @@ def about_native_memory(found: NativeLine | None, shapes_vary: bool) -> tuple[st
     points_to = "The line allocates that much outside Python and torch's tensors, and it is never freed."
     if not origin.is_certain:
         points_to = "The line's allocations match that rate, though another line may free them."
+        if found.other and (other := found.other.users_line):
+            points_to += f" Those of {other.location} match too."
         points_to += f" To be sure, {how_to_see_more()}"
     if compiles := _COMPILES.search(line.text):
         fix = f"{at}call {compiles[1]} once and reuse the result, or call it in a subprocess: each call keeps memory."

@@ -79,7 +79,11 @@ class Unexplained:
             is_outdated = review.progress.ended or net_changes.outdate(growth) or is_a_holders
             is_searched = self._search.searches_since(growth.since) >= 2 and not self._search.is_busy
             if self._native and missing <= 0 and not is_outdated and self._may_be_native(name, growth, review):
-                self._native.ask(growth.rate, step)
+                heap_rate = self._trends.rate_during("host_heap", growth)
+                is_mapped = name == "anonymous" and heap_rate is not None and 4 * heap_rate < growth.rate
+                self._native.ask(growth.rate, step, is_mapped)
+                # No search for a holder can outweigh a line that was seen to leak it.
+                is_searched |= self._native.found is not None and self._native.found.origin.is_certain
             if name in earlier or (due <= step and is_searched and not is_outdated):
                 self._findings[name] = self._current(earlier.get(name), name, growth, census, review)
                 yield self._findings[name]
