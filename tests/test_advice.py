@@ -1,5 +1,6 @@
 """A fix rests on what the run showed. Each job applies its own word for word when `fixed`."""
 
+import atexit
 import collections
 import functools
 import io
@@ -170,6 +171,46 @@ class TextStream(Job):
         if self.fixed:
             self.stream.seek(0)
             self.stream.truncate()
+
+
+class Augment:
+    def __init__(self):
+        self.buffer = torch.ones(2**15)
+
+    def release(self):
+        self.buffer = None
+
+    @functools.lru_cache(4096)  # noqa: B019
+    def mask(self):
+        return 1
+
+
+@advises("this cache never hits. Remove it", never="maxsize")
+class CachedMethodWithAMaxsize(Job):
+    def after(self, loss, hidden):
+        Augment.mask.__wrapped__(Augment()) if self.fixed else Augment().mask()
+
+
+@advises("add the handler once", never="deque")
+class LogHandlers(Job):
+    def after(self, loss, hidden):
+        if not (self.fixed and self.batches_seen):
+            logging.getLogger("experiment").addHandler(logging.StreamHandler(io.BytesIO(bytes(9000))))
+
+
+@advises("register release once, or unregister it", never="deque")
+class ExitHandlers(Job):
+    def after(self, loss, hidden):
+        atexit.register(release := Augment().release)
+        if self.fixed:
+            atexit.unregister(release)
+
+
+@advises("once and not on every step", never="deque")
+class ParameterGroups(Job):
+    def after(self, loss, hidden):
+        if not (self.fixed and self.batches_seen):
+            self.trainer.optimizers[0].add_param_group({"params": [torch.ones(2**14, requires_grad=True)]})
 
 
 @advises("give the cache a maxsize")

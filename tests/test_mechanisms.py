@@ -437,7 +437,7 @@ def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatc
     monkeypatch.setattr(native_loops, "_PROOFS", collections.defaultdict(lambda: (climbs,)))
     monkeypatch.setattr(gc, "get_referrers", counted)
     monkeypatch.setattr(SteadyClock, "cpu", lambda _: 0.2 * sum(searches.values()))
-    watch(job, 22)
+    watch(job, 40)
     assert max(searches.values()) <= 4 < sum(searches.values())
 
 

@@ -65,6 +65,14 @@ PLAIN = {
     },
     "a list under a key": {"init": "self.log_of = {'loss': []}", "after": "self.log_of['loss'].append(loss)"},
     "a loop over the batch": {"after": f"for _ in range(hidden.dim()): {ADD}"},
+    "a state of two tensors": {
+        "init": "self.pair = 0.0, 0.0",
+        "after": "self.pair = self.pair[0] + loss, self.pair[1] + loss",
+    },
+    "a write in place through an alias": {
+        "init": "self.teacher = torch.nn.Linear(512, 1, bias=False).requires_grad_(False)",
+        "after": "for weight in self.teacher.parameters(): weight.add_(hidden.mean(0))",
+    },
     "a meter": {"top": METER, "init": "self.meter = Meter()", "after": "self.meter.update(loss)"},
     "a global": {"top": "SEEN = []", "after": "SEEN.append(loss)"},
     "a namesake in another class": {"top": "class Other:\n    def drop(self): self.losses.clear()", "after": APPEND},
@@ -132,6 +140,10 @@ IN_DOUBT = {
         "may share it",
     ),
     "a trim on the storing line": ({"after": "self.losses[:] = self.losses[-9999:] + [loss]"}, "could release it"),
+    "a list in a tuple": (
+        {"init": "self.pair = [], []", "after": "self.pair[0].append(loss)", "epoch": LATE + "self.pair[0].clear()"},
+        "Only suspected, as",
+    ),
     "a key that is popped": (
         {
             "init": "self.log_of = {'loss': []}",

@@ -23,6 +23,7 @@ from gradleak.diagnose.unreachable.evidence import Evidence
 from gradleak.diagnose.unreachable.search import Search
 from gradleak.diagnose.workers.watch import WorkerWatch
 from gradleak.heap.census import Census, Roots
+from gradleak.heap.library_globals import log_handlers
 from gradleak.heap.user_code import UserCode
 from gradleak.locate.locator import Locator
 from gradleak.measure.memory import Memory
@@ -80,7 +81,8 @@ class Reviewer:
 
     def review(self, review: Review) -> Verdict:
         progress = review.progress
-        roots = replace(self._roots(), library=self._search.library.roots())
+        roots = self._roots()
+        roots = replace(roots, internals={**roots.internals, **log_handlers()}, library=self._search.library.roots())
         self._has_seen_growth |= bool(review.rising or self._tracked or review.is_urgent or review.is_post_mortem)
         census = Census(roots, self._user_code, is_light=not self._has_seen_growth)
         validations = progress.validations - self._validations + bool(review.validation_batches)
@@ -140,7 +142,7 @@ class Reviewer:
         streak, progress, locator = suspect.streak, review.progress, self._locator
         if suspect.watch is None or not locator.wants(suspect.key) or progress.ended or review.is_post_mortem:
             return
-        if self._will_fit(suspect):
+        if self._will_fit(suspect) and not suspect.is_useless:
             return
         if streak.phase == "validation" or review.validation_batches:
             verdict.watches_validation = True
@@ -204,7 +206,7 @@ class Reviewer:
             return
         pressure = None if review.validation_batches else self._own_pressure(suspect, progress, verdict)
         spent = rules.budget_note(pressure) if pressure else self._spent_limit(suspect, progress, verdict)
-        if not spent and self._will_fit(suspect):
+        if not spent and self._will_fit(suspect) and not suspect.is_useless:
             return
         rests_until = streak.last_rise + streak.pause_allowed
         if review.rising and not streak.last_gain and rests_until > progress.step:
@@ -257,6 +259,9 @@ class Reviewer:
         is_counted = finding.kind != "retained_graph" and suspect.watch is not None and streak.rate > 0
         steps = streak.gained / streak.rate if is_counted else streak.span
         so_far = streak.gained if review.validation_batches else steps * finding.bytes_per_step
+        if self._will_fit(suspect):
+            full = units.size(so_far + suspect.steps_to_full * finding.bytes_per_step)
+            finding = replace(finding, notes=(*finding.notes, f"It will stop at about {full}, which fits."), _rates={})
         return replace(finding, began_at=streak.since, bytes_so_far=so_far)
 
     def _spent_limit(self, suspect: Suspect, progress: Progress, verdict: Verdict) -> str | None:

@@ -43,6 +43,8 @@ class Suspect:
     """Its true cost may be far above its rates, as a graph's or a C extension's is."""
     is_excused: bool = False
     """Ignored, or kept on purpose. It explains growth, and is never reported."""
+    is_useless: bool = False
+    """It is reported even if its bound lets it fit."""
     is_in_workers: bool = False
     longest_released: int = -1
     """The longest that it grew before letting go, if it ever has."""

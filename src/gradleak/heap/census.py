@@ -190,8 +190,6 @@ class Census:
             shape = self.sizer.shapes.of(place.obj)
             if shape.category is Category.DEAD_END or objects.is_namespace(place.obj):
                 continue
-            if shape.is_native:
-                place.capacity = objects.capacity(place.obj)
             if self._is_one_holder(place, shape):
                 self._unnamed.append((place.obj, place))
             else:

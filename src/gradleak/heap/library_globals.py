@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import operator
 import sys
 import types
@@ -82,6 +83,15 @@ class LibraryGlobals:
                 for attribute, member in itertools.compress(members.items(), is_container):
                     if type(attribute) is str and attribute[:2] != "__":
                         yield (module_name, name, attribute), member, measurers[id(type(member))](member)
+
+
+def log_handlers() -> dict[str, object]:
+    """A logger is fetched by its name, so often no variable leads to it."""
+    loggers = [
+        logging.root,
+        *(one for one in list(logging.root.manager.loggerDict.values()) if type(one) is logging.Logger),
+    ]
+    return {f"logging.getLogger({one.name!r}).handlers": one.handlers for one in loggers if one.handlers}
 
 
 def _measurers() -> dict[int, Callable[[Any], int]]:

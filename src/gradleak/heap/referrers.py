@@ -24,6 +24,8 @@ class Climb:
     is_cycle: bool = False
     reached_top: bool = False
     """No Python object holds the last of them."""
+    callback: str | None = None
+    """The name of a function or method that holds it, and that only C code holds."""
     is_reached: bool = False
     """A holder that the census knows has it, in a part that was not sampled."""
 
@@ -47,4 +49,6 @@ def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Cli
         if holders and not is_cycle:
             path.append(holders[0])
         del holders
-    return Climb(tuple(objects.name_of(type(one)) for one in path[1:]), is_cycle, reached_top)
+    function = objects.plain_function(path[-1]) if reached_top else None
+    names = tuple(objects.name_of(type(one)) for one in path[1:])
+    return Climb(names, is_cycle, reached_top, function.__name__ if function else None)

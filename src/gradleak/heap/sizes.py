@@ -61,7 +61,7 @@ class Size:
 class Holding:
     """What one holder was seen to hold."""
 
-    __slots__ = ("capacity", "is_partial", "items", "newest", "per_item", "size", "tensors")
+    __slots__ = ("is_partial", "items", "newest", "per_item", "size", "tensors")
 
     def __init__(self) -> None:
         self.size = Size()
@@ -69,7 +69,6 @@ class Holding:
         """Those that were looked at, newest first."""
         self.items = 0
         self.newest: Any = None
-        self.capacity: int | None = None
         self.per_item: Size | None = None
         """Set where the size was estimated from a sample of the items."""
         self.is_partial = False

@@ -71,6 +71,7 @@ def _finding(start: Any, route: Route, device: str) -> Finding:
         if type(start) in (types.FunctionType, types.FrameType)
         else objects.name_of(type(start))
     )
+    what = {types.FunctionType: "the function", types.FrameType: "the variables of"}.get(type(start), "a")
     links = [name]
     for hop in route:
         if hop.link in (Link.CELL, Link.DEFAULT):
@@ -81,7 +82,7 @@ def _finding(start: Any, route: Route, device: str) -> Finding:
     finding = Finding(
         kind="tensor_growth",
         culprit="a Python reference cycle",
-        summary=f"Each step leaves a {name} in a reference cycle, which pins its tensors until a collection",
+        summary=f"Each step leaves {what} {name} in a reference cycle, which pins tensors until a collection",
         chain=(*links, name),
         device=device,
         fix=f"{fix} {library_note(origin)}".strip(),
@@ -97,11 +98,18 @@ def _origin_and_fix(route: Route) -> tuple[Origin | None, str]:
             name = "the lambda" if code.co_name == "<lambda>" else code.co_name
             fix = f"let {name} capture only the values that it needs, and not {hop.key[1]}."
             return Origin(Line(code.co_filename, code.co_firstlineno)), fix
-        if type(hop.holder) is types.FrameType:
-            line = Line(hop.holder.f_code.co_filename, hop.holder.f_lineno)
-            return Origin(line), "keep str(error), not the error: its traceback holds the function's variables."
+        if type(hop.holder) is types.FrameType and issubclass(type(hop.child), BaseException):
+            names = [name for name, value in hop.holder.f_locals.items() if value is hop.child]
+            found = [
+                one for name in names for one in by_name.mentions([hop.holder.f_code], name) if name in one.assigned
+            ]
+            # `error = None` names nothing else.
+            origin = by_name.chosen([one for one in found if len(one.words) > 1], found, is_exhaustive=True)
+            return origin, "keep str(error), not the error: its traceback holds the function's variables."
     code = [one for hop in route for one in _code_of(hop.holder)]
-    attributes = [hop.key for hop in reversed(by_owner) if hop.link is Link.ATTRIBUTE and not hop.key.startswith("__")]
+    named = [hop for hop in by_owner[::-1] if hop.link is Link.ATTRIBUTE and not hop.key.startswith("__")]
+    # An attribute that is a container was assigned empty, and is not what closes the cycle.
+    attributes = [hop.key for hop in sorted(named, key=lambda hop: type(hop.child) in (list, dict))]
     stores = [[one for one in by_name.mentions(code, name) if name in one.assigned] for name in attributes]
     own = [[one for one in found if one.line.is_users] for found in stores]
     fix = "break the cycle: make the reference back a weakref, or set it to None when the step ends."

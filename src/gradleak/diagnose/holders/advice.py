@@ -12,6 +12,7 @@ from torch import Tensor
 from gradleak import torch_private
 from gradleak.diagnose.holders.holder import Holder
 from gradleak.diagnose.holders.owners import Advice, is_librarys, known_owner_advice, way_out
+from gradleak.heap import objects
 from gradleak.heap.census import Census
 from gradleak.heap.sizes import CUDA_BLOCK, storages_of
 from gradleak.locate import by_name
@@ -54,7 +55,7 @@ def advice_for(holder: Holder, seen: Seen, census: Census, has_graphs: bool, is_
             "Each comes from a loader worker, and pins a file descriptor and its shared memory.",
             f"{seen.at_users_line}keep tensor.clone() or tensor.tolist() in place of the worker's tensor.",
         )
-    in_library = is_librarys(holder, census, is_stored_by_user=not seen.origin or seen.origin.line.is_users)
+    in_library = is_librarys(holder, census, seen.origin)
     if has_graphs:
         return _graph_advice(holder, seen, in_library, is_plain)
     return _library_advice(holder, seen) if in_library else _growth_advice(holder, seen)
@@ -152,8 +153,8 @@ def _blame(seen: Seen) -> str:
 def _growth_advice(holder: Holder, seen: Seen) -> Advice:
     place, at = holder.places[0], seen.at_store
     used, pinned = _used_and_pinned(holder.tensors[:16])
-    if place.capacity is not None and issubclass(type(place.obj), deque):
-        return "", f"lower its maxlen: {place.capacity:,} items will not fit."
+    if issubclass(type(place.obj), deque) and (capacity := objects.capacity(place.obj)):
+        return "", f"lower its maxlen: {capacity:,} items will not fit."
     if holder.rate.descriptors > 0:
         return "Each is an open file.", "close each file once it is used, with a `with` block."
     if pinned > max(_PINNED_TIMES * used, CUDA_BLOCK):

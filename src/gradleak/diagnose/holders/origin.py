@@ -63,7 +63,8 @@ def origin_of(holder: Holder, store: Store | None, census: Census) -> Origin | N
             return store.origin
     nearest = code_near(holder, census)
     guesses = (by_name.storing_line(code, name) for name in names for code in (nearest, census.code.values()))
-    return next(filter(None, guesses), store.origin._replace(is_certain=False) if store else None)
+    users_line = store.origin.users_line if store else None
+    return next(filter(None, guesses), Origin(users_line, is_certain=False) if users_line else None)
 
 
 def code_near(holder: Holder, census: Census) -> list[CodeType]:

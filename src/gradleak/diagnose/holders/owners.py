@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import queue
 import threading
 import weakref
 from concurrent.futures import Executor
+
+from torch import Tensor
 
 from gradleak.diagnose.holders.holder import Holder, holds_logged_values, is_hook_registry, is_metric
 from gradleak.heap import objects
 from gradleak.heap.census import Census
 from gradleak.heap.objects import Link
 from gradleak.locate import by_name
+from gradleak.locate.lines import Origin
 from gradleak.locate.trace import Trace
 
 Advice = tuple[str, str]
@@ -58,9 +62,10 @@ def _cache_advice(holder: Holder) -> Advice:
     info = holder.place.obj.cache_info()  # type: ignore[attr-defined]
     note = f"The cache has had {info.hits:,} hits in {info.hits + info.misses:,} calls."
     if info.hits == 0 and holder.tensors:
-        return note, "this cache never hits. Remove it, or key it by plain values: tensors hash by identity."
+        why = "tensors, and a method's self, hash by identity and are kept alive as keys"
+        return note, f"this cache never hits. Remove it, or key it by plain values: {why}."
     if info.maxsize is not None:
-        return note, f"lower the cache's maxsize: {info.maxsize:,} entries will not fit."
+        return note, f"lower the cache's maxsize of {info.maxsize:,}, or call {holder.place.path}.cache_clear()."
     return note, "give the cache a maxsize."
 
 
@@ -79,6 +84,11 @@ def _standard_library_advice(holder: Holder) -> Advice | None:
             "weakref.finalize keeps its callback and arguments. If they refer to the object, that can never die.",
             "pass weakref.finalize a plain function that does not refer to the object, or call it when done.",
         )
+    if issubclass(newest, logging.Handler):
+        return (
+            "Every handler also writes each later record.",
+            "add the handler once, or call the logger's removeHandler().",
+        )
     if issubclass(newest, threading.Thread):
         return (
             "Each thread that is still running keeps its target and arguments.",
@@ -87,12 +97,16 @@ def _standard_library_advice(holder: Holder) -> Advice | None:
     return None
 
 
-def is_librarys(holder: Holder, census: Census, is_stored_by_user: bool) -> bool:
+def is_librarys(holder: Holder, census: Census, origin: Origin | None) -> bool:
+    """Whether a library fills it. Lines of torch are not traced, so there the user's line does not name it."""
+    if holder.is_librarys or (origin is not None and not origin.line.is_users):
+        return True
     named = next((one for one in holder.places[0].ancestry() if one.name), None)
-    is_private = bool(
-        named and named.parent and str(named.name).startswith("_") and not census.is_owned(type(named.parent.obj))
-    )
-    return not is_stored_by_user or holder.is_librarys or is_private
+    if named is None or named.parent is None or named.link is not Link.ATTRIBUTE:
+        return False
+    is_named = origin is not None and str(named.name) in origin.line.text and not str(named.name).startswith("_")
+    is_weight = issubclass(type(holder.places[0].obj), Tensor)
+    return not (census.is_owned(type(named.parent.obj)) or is_named or is_weight)
 
 
 def way_out(holder: Holder, trace: Trace | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import queue
 import re
@@ -29,6 +30,7 @@ from gradleak.diagnose.holders.origin import probes_for
 from gradleak.diagnose.suspect import Diagnosis, Suspect
 from gradleak.heap import objects
 from gradleak.heap.census import Census, Place, Roots
+from gradleak.heap.objects import Shapes
 from gradleak.heap.sizes import Size
 from gradleak.locate.locator import Locator
 from gradleak.options import Options
@@ -43,6 +45,7 @@ _MOST_HISTORIES = 2_000
 _MOST_HEADS_TOUCHED = 128
 _MOST_HEADS_WEIGHED = 128
 _NEGLIGIBLE_SHARE = 0.02
+_LARGE_CACHE = 64 * 1024**2
 _KEPT_SHARE = 0.3
 _NO_CHANGE = Size()
 
@@ -171,6 +174,7 @@ class Holders:
                     or (rate.natives > 0 and rate.bytes >= _LEAST_PYTHON_RATE)
                     or members[0].is_partial,
                     is_excused=is_excused or is_workload or not _matters(members[0], first, rate),
+                    is_useless=_is_useless_cache(members[0], census, holder.is_librarys),
                     longest_released=first.longest_released,
                     steps_to_full=_steps_to_full(members[0], first.streak, first.grows_within),
                 )
@@ -252,11 +256,21 @@ def _culprit(places: list[Place]) -> str:
     if len(siblings) > 1 or is_metric(named):
         return named.path
     # A linked list has no end to its path.
-    return re.sub(r"(\.\w+)\1{2,}.*", "", places[0].path)
+    return re.sub(r"(\.\w+(\[\d+\]\.cell_contents)?)\1{2,}.*", "", places[0].path)
+
+
+def _is_useless_cache(place: Place, census: Census, is_librarys: bool) -> bool:
+    """A large cache that has never hit, and is keyed by identity or is a library's. It is told of even if it fits."""
+    if not objects.is_lru_cache(place.obj) or (info := place.obj.cache_info()).hits or not info.maxsize:  # type: ignore[attr-defined]
+        return False
+    keys = (part for key in gc.get_referents(place.obj)[:8] if type(key) is tuple for part in key)
+    by_identity = any(issubclass(type(part), Tensor) or census.is_owned(type(part)) for part in keys)
+    return (by_identity or is_librarys) and place.size.bytes * info.maxsize >= _LARGE_CACHE * max(1, info.currsize)
 
 
 def _steps_to_full(place: Place, streak: Streak, grows_within: bool) -> float:
-    capacity = place.capacity
+    capacity = objects.capacity(place.obj)
+    items = objects.extent(place.obj, Shapes().of(place.obj)) if objects.is_lru_cache(place.obj) else place.items
     owner = place.parent.obj if place.parent else None
     if issubclass(type(owner), queue.Queue):
         capacity = object.__getattribute__(owner, "__dict__").get("maxsize") or None
@@ -266,4 +280,4 @@ def _steps_to_full(place: Place, streak: Streak, grows_within: bool) -> float:
         capacity = parameters if place.items <= parameters and not grows_within else None
     if capacity is None:
         return math.inf
-    return max(0, capacity - place.items) * max(1, streak.last_rise - streak.since) / max(1, place.items)
+    return max(0, capacity - items) * max(1, streak.last_rise - streak.since) / max(1, items)

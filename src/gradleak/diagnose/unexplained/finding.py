@@ -99,7 +99,7 @@ def no_holder_finding(
     elif census and group is not None and group.per_step().bytes >= growth.rate / 10:
         kind = "tensor_growth" if group.sort in ("plain", "leaf") else "retained_graph"
         culprit, points_to, fix = _about_orphans(group, census)
-        origin = _maker_of(census, trace)
+        origin = _handed_over_at(group.holders(census).callback, trace) or _maker_of(census, trace)
     elif "stale_nodes" in rising:
         kind, culprit = "retained_graph", "graphs held outside Python"
         points_to = "Nodes of finished steps are piling up too, so C++ holds their graphs."
@@ -132,6 +132,17 @@ def no_holder_finding(
     return located(finding, origin)
 
 
+def _handed_over_at(callback: str | None, trace: Trace | None) -> Origin | None:
+    if callback is None or trace is None:
+        return None
+    found = [
+        one
+        for one in by_name.mentions(trace.lines_run, callback)
+        if trace.has_run(one) and callback not in one.assigned
+    ]
+    return trace.origin_of(found[0], is_certain=len(found) == 1) if found else None
+
+
 def _maker_of(census: Census, trace: Trace | None) -> Origin | None:
     """The traced line whose tensors live on unreached, with the most bytes."""
     sizes: Counter[Origin] = Counter()
@@ -150,6 +161,12 @@ def _about_orphans(group: OrphanGroup, census: Census) -> tuple[str, str, str]:
             "a Python reference cycle",
             f"{left} One is in a {holders}, which is part of a reference cycle that Python collects too rarely.",
             "break the cycle, with a weakref or by clearing the reference when the step ends.",
+        )
+    if found.callback:
+        return (
+            "tensors held by a library",
+            f"{left} One is in a {holders}, {found.callback}, which was registered with C code and never removed.",
+            f"register {found.callback} once, or unregister it when its object is done with.",
         )
     if holders:
         return (

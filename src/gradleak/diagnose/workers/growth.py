@@ -73,7 +73,9 @@ def fastest_holder(census: Census, before: Sizes, question: Question) -> tuple[W
     items = after[place.path].items
     # In a spawned worker, the script's module goes by another name.
     path = place.path.removeprefix("__mp_main__.")
-    return WorkerHolder(path, gain.bytes / batches, gain.items / batches, items, place.capacity, sort), parts[place]
+    return WorkerHolder(
+        path, gain.bytes / batches, gain.items / batches, items, objects.capacity(place.obj), sort
+    ), parts[place]
 
 
 def _items(place: Place, census: Census) -> int:

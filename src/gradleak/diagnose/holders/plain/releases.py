@@ -43,13 +43,13 @@ class Releases:
 
     def check(self) -> None:
         """Raises Doubt."""
-        containers = 0
+        containers, leads_to_holder = 0, True
         for index, place in enumerate(self._path):
             # Whoever reaches a container can empty it. An object keeps its attributes until a line assigns them.
-            containers += issubclass(type(place.obj), (list, dict))
+            containers += issubclass(type(place.obj), (list, dict, tuple) if containers else (list, dict))
             if place.name and (place.parent or place.scope is not None):
-                self._check_name(place, containers, leads_to_holder=index <= containers)
-                containers = 0
+                self._check_name(place, containers, leads_to_holder)
+                containers, leads_to_holder = 0, False
             elif not place.is_item and (place.parent or containers or index == 0):
                 raise Doubt("the code has no name for it")
         self._check_reflection()

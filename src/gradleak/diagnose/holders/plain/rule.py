@@ -52,11 +52,16 @@ def _check(place: Place, store: Store, trace: Trace, census: Census) -> None:
         branches.check(function)
     name = next(one.name for one in place.ancestry() if one.name)
     on_line = [use for use in source.uses(name) if source.line(use) == storing]
-    if not on_line:
+    # A write in place needs no name, and neither could it cut the chain.
+    if not on_line and not is_chain:
         raise Doubt("the line that fills it knows it by another name")
     # A setter can be given a fresh value by a caller that has not run yet.
-    beside = [use for use in source.uses(name) if source.scope(use) is source.scope(on_line[0])]
-    if is_chain and all(is_written(use) and not isinstance(source.parent(use), ast.AugAssign) for use in beside):
+    beside = [use for use in source.uses(name) if on_line and source.scope(use) is source.scope(on_line[0])]
+    if (
+        is_chain
+        and beside
+        and all(is_written(use) and not isinstance(source.parent(use), ast.AugAssign) for use in beside)
+    ):
         raise source.doubt(on_line[0], "could be given a fresh value by another caller")
     _check_hooks(source, store)
 
