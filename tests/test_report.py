@@ -79,7 +79,7 @@ def test_the_command_prints_a_report_and_writes_a_page_that_needs_no_network(cap
 
 def leaky(**changes):
     """The heap gains 1 MiB a step from step 20."""
-    figures = {"step": 90, "began_at": 20, "suspected_at": 50, "measured_at": 100, "steps_to_oom": 120}
+    figures = {"step": 90, "began_at": 20, "suspected_at": 50, "measured_at": 100, "steps_to_oom": 130}
     finding = Finding("tensor_growth", "kept", **{"confirmed": True, "bytes_per_step": 2**20, **figures, **changes})
     steps = list(range(1, 101))
     return Report([finding], steps=100, history={"step": steps, "host_heap_mib": [max(0, n - 20) + 500 for n in steps]})
@@ -89,7 +89,7 @@ def leaky(**changes):
     ("changes", "shown", "absent"),
     [
         ({}, ["began at step 20", "suspected at step 50", "confirmed at step 90", "step 220", "700.0 MiB"], "So far"),
-        ({"steps_to_oom": 9900}, ["So far", "out of memory at step 10,000", "steps: 10.2 GiB"], "released"),
+        ({"steps_to_oom": 9910}, ["So far", "out of memory at step 10,000", "steps: 10.2 GiB"], "released"),
         ({"confirmed": False, "suspected_at": None, "began_at": None}, ["suspected at step 90"], "confirmed"),
         ({"limit": "file descriptors"}, ["out of file descriptors at step 220"], "limit between steps"),
         ({"steps_to_oom": None}, ["confirmed at step 90"], "forecast"),

@@ -201,5 +201,5 @@ def assert_forecast(finding, culprit, bytes_per_step, died_at):
         culprit,
         "cuda:0",
         pytest.approx(bytes_per_step, rel=0.1),
-        pytest.approx(died_at - (finding.measured_at or finding.step), rel=0.3),
+        pytest.approx(died_at - finding.step, rel=0.3),
     ), str(finding)

@@ -30,7 +30,7 @@ def with_forecast(finding: Finding, progress: Progress, memory: Memory) -> Findi
         finding,
         bytes_so_far=finding.bytes_so_far + elapsed * finding.bytes_per_step,
         measured_at=progress.step,
-        steps_to_oom=steps,
+        steps_to_oom=None if steps is None else steps + (progress.step - finding.step) * finding.confirmed,
         seconds_to_oom=steps * progress.step_seconds if steps is not None and progress.step_seconds else None,
         limit=None if first == finding.device else "host memory" if first == HOST else first,
     )

@@ -28,6 +28,7 @@ class Finding:
     bytes_per_step: float = 0.0
     nodes_per_step: float = 0.0
     steps_to_oom: int | None = None
+    """The latest forecast. It counts from `step` once confirmed, and until then from `measured_at`."""
     seconds_to_oom: float | None = None
     repaired: bool = False
     fix: str = ""
@@ -70,7 +71,7 @@ def calls_for_action(finding: Finding) -> bool:
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     def severity(finding: Finding) -> tuple[bool, bool, float, float]:
-        steps = math.inf if finding.steps_to_oom is None else finding.steps_to_oom
+        steps = math.inf if (left := text.steps_left(finding)) is None else left
         return finding.repaired, not finding.confirmed, steps, -finding.bytes_per_step
 
     return sorted(findings, key=severity)

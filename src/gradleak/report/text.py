@@ -45,12 +45,18 @@ def status(finding: Finding) -> str:
     return f"{finding.kind}, {state(finding)} {when}, {'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks}"
 
 
+def steps_left(finding: Finding) -> int | None:
+    """The forecast, from the step that the figures are for."""
+    since_confirmed = (finding.measured_at or finding.step) - finding.step if finding.confirmed else 0
+    return None if finding.steps_to_oom is None else finding.steps_to_oom - since_confirmed
+
+
 def forecast(finding: Finding) -> list[str]:
-    if finding.steps_to_oom is None:
+    if (left := steps_left(finding)) is None:
         return []
     so_far = f"That is {units.size(finding.bytes_so_far)} so far. " if finding.bytes_so_far else ""
     limit = finding.limit or ("host memory" if finding.device == "cpu" else f"memory on {finding.device}")
-    steps = units.counted(units.rounded(finding.steps_to_oom), "step")
+    steps = units.counted(units.rounded(left), "step")
     time = "" if finding.seconds_to_oom is None else f" (about {units.duration(finding.seconds_to_oom)})"
     return [f"{so_far}At this rate, {limit} {'run' if limit.endswith('s') else 'runs'} out in {steps}{time}."]
 
