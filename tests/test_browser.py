@@ -84,9 +84,8 @@ def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
 
     page.get_by_text(re.compile(r"^\s*images\s*$", re.I)).first.click()
     picture = page.locator("tf-image-loader", has_text="gradleak/step_memory").locator("img[src]").first
-    page.wait_for_function(
-        "image => image.naturalHeight > 200 && image.clientWidth == image.naturalWidth", arg=picture.element_handle()
-    )
+    page.wait_for_function("image => image.naturalHeight > 200", arg=picture.element_handle())
+    assert picture.bounding_box()["width"] == picture.evaluate("image => image.naturalWidth")
     photograph(page, "images")
 
 

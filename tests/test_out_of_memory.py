@@ -34,6 +34,8 @@ def room_of(mib):
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
     libc.malloc.restype = ctypes.c_void_p
+    # A BLAS takes its buffers at its first large product, and OpenBLAS tries for ever if it cannot have them.
+    torch.ones(600, 512) @ torch.ones(512, 512)
     gc.collect()
     before, mapped = resource.getrlimit(resource.RLIMIT_AS), psutil.Process().memory_info().vms
     try:

@@ -7,6 +7,7 @@ import pickle
 import sys
 import weakref
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -216,21 +217,74 @@ def test_evaluation_saves_nothing():
     assert (parts["activations"], parts["gradients"], parts["parameters"]) == (0, 0, (18 * 512 + 1) * 4)
 
 
-def test_compiled_code_is_weighed_whole_and_compiled_once():
+def test_compiled_code_is_weighed_whole_and_compiles_as_it_would_alone():
     from torch._dynamo.utils import counters
 
-    def run(is_watched):
+    def run(watcher):
         torch._dynamo.reset()
         counters.clear()
         model = nn.Sequential(torch.compile(block(), backend="aot_eager", fullgraph=True), nn.Sigmoid())
-        # Compiled first, so that the trace runs through compiled code.
-        model(torch.randn(ROWS, WIDTH)).sum().backward()
-        memory = train(model) if is_watched else None
-        return memory, dict(counters["frames"]), dict(counters["stats"])
+        with watcher:
+            # The second size makes the graph dynamic, and the others must then need no other.
+            for rows in (8, 9, ROWS, 11, 12):
+                model(torch.randn(rows, WIDTH)).sum().backward()
+                watcher.step()
+        return dict(counters["frames"]), dict(counters["stats"]), dict(counters["graph_break"])
 
-    (memory, *compiled), (_, *alone) = run(True), run(False)
-    assert compiled == alone
+    watcher = Watcher()
+    assert run(watcher) == run(mock.MagicMock())
+    memory = watcher.report.memory
     assert (memory.parts["activations"], memory.by_module["1"]) == (5 * HIDDEN, HIDDEN)
+
+
+def per_sample_gradients(model, x):
+    def loss_of(weights, row):
+        return torch.func.functional_call(model, weights, row).sum()
+
+    gradients = torch.func.vmap(torch.func.grad(loss_of), (None, 0))(dict(model.named_parameters()), x)
+    return sum(one.square().sum() for one in gradients.values())
+
+
+def gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+def offloaded(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        return model(x).sum()
+
+
+def nested(model, x):
+    return model[0](torch.nested.as_nested_tensor([x[:2], x[2:5]])).to_padded_tensor(0).sum()
+
+
+ODD_STEPS = {
+    "torch.func": per_sample_gradients,
+    "double backward": gradient_penalty,
+    "saved-tensor hooks": offloaded,
+    "nested tensors": nested,
+    "sparse tensors": lambda model, x: torch.sparse.mm(x.T.relu().to_sparse(), model(x)).sum(),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x)(x).sum(),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model)(x).sum(),
+    "a lazy module": lambda model, x: nn.LazyLinear(3)(model(x)).sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ODD_STEPS)
+def test_an_odd_step_is_weighed_and_gives_the_same_gradients(name):
+    def gradients(watcher):
+        torch.manual_seed(0)
+        model = block()
+        with watcher:
+            ODD_STEPS[name](model, torch.randn(16, WIDTH)).backward()
+            watcher.step()
+        return [one.grad.tolist() for one in model.parameters() if one.grad is not None]
+
+    watcher = Watcher()
+    assert gradients(watcher) == gradients(mock.MagicMock())
+    assert watcher.report.memory.parts["activations"] > 0
 
 
 def test_a_first_step_that_runs_too_much_python_gives_way_to_the_second(monkeypatch):

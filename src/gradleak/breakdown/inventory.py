@@ -133,6 +133,9 @@ class Inventory:
             for identity, (name, tree) in self._models.items()
             if identity in own or not ran or any(id(module) in ran for _, module in tree)
         ]
+        # A root may be one layer of a model, as `self` is among the variables of a failed call.
+        whole = (tree for _, tree in models if len(torch_private.module_registries(tree[0][1])[0]) > 1)
+        own -= {id(module) for tree in whole for _, module in tree[1:]}
         # The framework's root names all that it has, even inside a wrapper such as DistributedDataParallel.
         models.sort(key=lambda model: (id(model[1][0][1]) not in own, -len(model[1])))
         members: dict[int, Module] = {}

@@ -23,7 +23,7 @@ from gradleak.heap.census import Roots
 from gradleak.heap.collector import collector_paused
 from gradleak.report.memory import StepMemory
 
-# The first step may import, compile and load for minutes. If it does, the second is traced instead.
+# The first step may import and load for minutes. If it does, the second is traced instead.
 _FIRST_STEP_CALLS = 100_000
 _LATER_STEP_CALLS = 1_000_000
 _MOST_TRACED_STEPS = 8
@@ -98,7 +98,7 @@ class StepMeter:
             self.recording = None
         if trace.error is not None:
             raise trace.error
-        self._wants_trace = not trace.is_whole and self._traced_steps == 1
+        self._wants_trace = trace.met_compiler or (not trace.is_whole and self._traced_steps == 1)
 
     def _measure(self, step: int, batch: object, device: str, sample: Mapping[str, float]) -> None:
         if self._waits_for_nodes and sample.get("nodes_created"):

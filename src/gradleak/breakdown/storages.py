@@ -28,14 +28,19 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """A nested tensor has no shape, and is given as flat."""
-    if torch_private.read(tensor, "is_nested"):
-        return (int(torch_private.read(tensor, "numel")()),)
-    return tuple(map(int, torch_private.read(tensor, "shape")))
+    is_nested = torch_private.read(tensor, "is_nested")
+    sizes = (torch_private.read(tensor, "numel")(),) if is_nested else torch_private.read(tensor, "shape")
+    return tuple(map(_known, sizes))
 
 
 def own_bytes(tensor: Tensor) -> int:
     """Those of its elements, which for a view can be far fewer than its storage has."""
-    return int(torch_private.read(tensor, "numel")() * torch_private.read(tensor, "element_size")())
+    return _known(torch_private.read(tensor, "numel")()) * _known(torch_private.read(tensor, "element_size")())
+
+
+def _known(size: object) -> int:
+    """To ask for the value of a symbolic size would fix it in the graph that is being exported."""
+    return size if type(size) is int else 0
 
 
 class Tally:

@@ -18,6 +18,7 @@ OnCall = Callable[[FrameType], Optional[Callable[[], None]]]
 """Is given a frame as it starts, and may return what to call when it ends."""
 
 _CALLS_PER_CHECK = 1024
+_COMPILE, _COMPILER = "_compile", "torch._dynamo.convert_frame"
 
 
 class CallTrace:
@@ -26,8 +27,10 @@ class CallTrace:
     def __init__(self, names: frozenset[str], on_call: OnCall, most_calls: int) -> None:
         self.is_whole = False
         """Whether it has seen every call since it started."""
+        self.met_compiler = False
+        """Dynamo makes millions of calls, and runs modules on fake tensors. So the trace ends where that begins."""
         self.error: Exception | None = None
-        self._names, self._on_call = names, on_call
+        self._names, self._on_call = names | {_COMPILE}, on_call
         self._checks_left, self._until_check = most_calls // _CALLS_PER_CHECK, _CALLS_PER_CHECK
         self._open: list[tuple[int, Callable[[], None]]] = []
         self._process, self._is_stopped = os.getpid(), False
@@ -88,6 +91,10 @@ class CallTrace:
                 return None
         if event == "return":
             self._open.pop()[1]()
+        elif frame.f_code.co_name == _COMPILE:
+            if frame.f_globals.get("__name__") == _COMPILER:
+                self.met_compiler, self.is_whole = True, False
+                self._leave()
         elif frame.f_code.co_name in self._names and (on_return := self._on_call(frame)):
             self._open.append((id(frame), on_return))
             if not self._is_profile:

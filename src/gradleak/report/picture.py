@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from gradleak.report.bars import BarChart
 
 # TensorBoard shows a picture at this width, and its scaling would make the text hard to read.
-_WIDTH = 340
+_WIDTH = 350
 _MARGIN, _ROW, _BAR = 6, 26, 7
 _LONGEST_LABEL = 40
 _INK = "#1d2330"
