@@ -1,15 +1,20 @@
-"""Report.memory beside two independent measures, on distilgpt2 and ResNet-50. It prints the table of docs/memory.md.
+"""Report.memory beside two independent measures, on distilgpt2 and ResNet-50. It prints the figures of docs/memory.md.
 
 python -m benchmarks.parts
 """
 
 import logging
+import statistics
+import time
+from unittest import mock
 
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification
 
+from benchmarks.jobs import Transformer
 from gradleak import Watcher
+from gradleak.breakdown.meter import StepMeter
 
 MIB = 1024**2
 TRACKER_NAMES = {"parameters": "Parameter", "gradients": "Gradient", "optimizer": "Optstate"}
@@ -63,8 +68,33 @@ def by_hooks(model, inputs):
     return {"activations": sum(tensor.untyped_storage().nbytes() for tensor in saved.values())}
 
 
+def first_step_seconds(job, batch):
+    optimizer = job.configure_optimizers()
+    with Watcher(roots={"job": job}) as watcher:
+        start = time.thread_time()
+        loss = job.loss_of(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        watcher.step(loss)
+        return time.thread_time() - start
+
+
+def print_cost(pairs=30):
+    job, extra, plain = Transformer(), [], []
+    batch = job.data()[0]
+    for _ in range(pairs):
+        with mock.patch.multiple(StepMeter, start=lambda _: False, measure=lambda *_: None):
+            plain.append(first_step_seconds(job, batch))
+        extra.append(first_step_seconds(job, batch) - plain[-1])
+    added, alone = (1000 * statistics.median(seconds) for seconds in (extra, plain))
+    print(f"Measuring adds {added:.0f} ms to a step of {alone:.0f} ms.\n")
+
+
 def main():
     logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    print_cost()
     print("| Model | Part | gradleak | MemTracker | Saved-tensor hooks |\n|---|---|---:|---:|---:|")
     for name, load in {"distilgpt2": distilgpt2, "ResNet-50": resnet}.items():
         model, inputs = load()
