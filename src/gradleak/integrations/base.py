@@ -23,10 +23,13 @@ _between_runs = BetweenRuns()
 class WatchedLoop(Loop):
     group: str | None = None
     """Names the ranks that train together, if their sessions make no collectives."""
+    has_any_started = False
+    """Whether this process has had a session."""
     _relay: Relay | None = None
 
     def start(self, options: Options, faults: Faults, is_automatic: bool = False) -> Session:
         """`is_automatic` is for a session that the script did not ask for."""
+        WatchedLoop.has_any_started = True
         if settings := faults.run("reaching `gradleak run`", Settings.current):
             self._relay = Relay(settings, self, is_automatic, self.group)
         if (model := self.trained_model()) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import multiprocessing.util
 import os
 import sys
@@ -34,6 +35,7 @@ class Script:
         self._evaluation: ScriptRun | None = None
         self._inherited: list[ScriptRun | None] = []
         self._reset()
+        atexit.register(lambda: self._end_before_any_step(getattr(sys, "last_value", None)))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
@@ -89,6 +91,7 @@ class Script:
         try:
             function(*args)
         except BaseException as error:
+            self._end_before_any_step(error)
             self._end(error)
             raise
 
@@ -131,6 +134,19 @@ class Script:
         # A launcher between this process and the command would bury the diagnosis under a traceback of its own.
         if isinstance(error, LeakError) and os.getppid() == self._settings.command_pid:
             self._faults.attempt("ending the run", Path(self._settings.scratch, SHOWN).touch)
+
+    def _end_before_any_step(self, error: BaseException | None) -> None:
+        """Most runs that do not fit run out of memory in their first forward pass, before any loop has shown."""
+        base = sys.modules.get("gradleak.integrations.base")
+        if isinstance(error, Exception) and not (base and base.WatchedLoop.has_any_started):
+            self._faults.attempt("explaining the error", self._explain, error)
+
+    def _explain(self, error: Exception) -> None:
+        from gradleak.diagnose.out_of_memory import is_out_of_memory
+
+        if is_out_of_memory(error):
+            self._training = self._new_run("training")
+            self._end(error)
 
     def _end(self, error: BaseException | None) -> None:
         self._has_ended = True

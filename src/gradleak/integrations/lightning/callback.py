@@ -10,6 +10,7 @@ from typing import Any, Literal, Union
 import torch
 from torch import Tensor
 
+from gradleak.diagnose.out_of_memory import is_out_of_memory
 from gradleak.errors import LeakError
 from gradleak.faults import Faults
 from gradleak.integrations.base import running
@@ -76,7 +77,7 @@ class LeakMonitor(Callback):
         self._session: Session | None = None
         self._loop: TrainerLoop | None = None
         self._is_automatic = False
-        self._is_rank = False
+        self._is_rank = self._has_started = False
 
     @property
     def report(self) -> Report:
@@ -89,6 +90,7 @@ class LeakMonitor(Callback):
         return {**vars(self), "_session": None, "_loop": None}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self._has_started = False
         monitors = [one for one in trainer.callbacks if isinstance(one, LeakMonitor)]
         if self._is_automatic and (monitors[0] is not self or not all(one._is_automatic for one in monitors)):
             # A new list, as the Trainer is going through the old one.
@@ -176,6 +178,9 @@ class LeakMonitor(Callback):
         running.pop(id(self), None)
         if self._session:
             self._fail(exception)
+        # Starting a session takes collectives, which a rank that fails alone must not make.
+        elif is_out_of_memory(exception) and trainer.world_size == 1 and not self._has_started:
+            Faults().attempt("explaining the error", self._fail_before_start, trainer, exception)
         elif self._options.on_leak == "raise" and "LeakError" in str(exception) and (report := self._handoff.take()):
             # The parent of spawned ranks gets their errors as text.
             self._report = report
@@ -185,10 +190,15 @@ class LeakMonitor(Callback):
         if session := self._take_session():
             session.close()
         self._is_rank = lightning_private.spawns_its_ranks(trainer)
-        self._report = Report()
+        self._report, self._has_started = Report(), True
         faults = Faults()
         self._loop = TrainerLoop(self._options, trainer, phase, faults, partial(self._keep, trainer.local_rank))
         self._session = self._loop.start(self._options, faults, self._is_automatic)
+
+    def _fail_before_start(self, trainer: Trainer, error: BaseException) -> None:
+        """Memory has run out in the sanity check, or while the model was moved to its device."""
+        self._start(trainer, "validation" if trainer.sanity_checking else "training")
+        self._fail(error)
 
     def _finish(self) -> None:
         if session := self._take_session():
