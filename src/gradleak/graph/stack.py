@@ -20,6 +20,10 @@ def stack_share() -> float:
 
 
 def _stack_bytes() -> int | None:
+    if sys.platform == "darwin":
+        size_of = ctypes.CDLL(None).pthread_get_stacksize_np
+        size_of.restype = ctypes.c_size_t
+        return int(size_of(ctypes.c_void_p(threading.get_ident())))
     if sys.platform != "linux":
         return None
     if threading.get_native_id() == os.getpid():

@@ -93,7 +93,7 @@ def _growth(call: Callable[[], None], loop: Loop) -> str | None:
 def _findings(call: Callable[[], None], loop: Loop, most_calls: int = _DIAGNOSED_CALLS) -> list[Finding]:
     __tracebackhide__ = True
     engine = Engine(Options(patience=_PATIENCE), loop, Faults(), Sensors(), Clock())
-    engine.is_exhaustive = True
+    engine.reviews.is_exhaustive = True
     try:
         for step in range(most_calls):
             call()
@@ -136,6 +136,7 @@ def _diagnosis(findings: Sequence[Finding]) -> str:
         replace(
             finding,
             confirmed=True,
+            phase="call",
             notes=tuple(note for note in finding.notes if not note.startswith("Only suspected")),
             steps_to_oom=None,
             seconds_to_oom=None,

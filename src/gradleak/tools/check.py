@@ -137,7 +137,7 @@ class _Calls(Loop):
 def _diagnose(trial: Callable[[], object], fn: object) -> list[Finding]:
     roots = Roots({} if isinstance(fn, type) else {"fn": fn}, modules=(str(getattr(fn, "__module__", "")),))
     engine = Engine(Options(patience=_PATIENCE), _Calls(roots), Faults(), Sensors(), Clock())
-    engine.is_exhaustive = True
+    engine.reviews.is_exhaustive = True
     if isinstance(fn, type) and engine.sampler.graph is not None:
         engine.sampler.graph.functions_seen.add(fn.__name__)
     try:
