@@ -190,7 +190,7 @@ def test_padding_is_advised_only_where_batches_vary(sizes, is_advised):
     for step, size in enumerate(sizes):
         trends.add(step, {"batch_bytes": size})
     fix = about_native_memory(None, trends.batches_vary())[2]
-    assert ("pad inputs" in fix, "gradleak[memray]" in fix) == (is_advised, True)
+    assert ("pad inputs" in fix, "pip install memray" in fix) == (is_advised, True)
 
 
 @pytest.mark.parametrize(("rate", "is_rising"), [(SIZE, True), (0, False)])

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -166,19 +167,25 @@ sys.stdin.read()
 def test_each_signal_reaches_the_target_once_and_killing_the_command_kills_it():
     Path("job.py").write_text(COUNTS_SIGNALS)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # A shell starts its background jobs with Ctrl-C ignored, and the command would leave it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([*COMMAND, "job.py"], start_new_session=True, **pipes) as command:
+        deadline = threading.Timer(60, command.kill)
+        deadline.start()
         try:
             target = int(command.stdout.readline())
             used = {target}
             # Ctrl-C goes to the whole group, and a supervisor's signal to the command alone.
             for send, number in ((os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGINT)):
                 while not (sentinels := {one.pid for one in psutil.Process(command.pid).children()} - used):
+                    assert command.poll() is None
                     time.sleep(0.01)
                 used |= sentinels if send is os.killpg else set()
                 send(command.pid, number)
                 assert int(command.stdout.readline()) == number
             assert not saved().finished
         finally:
+            deadline.cancel()
             command.kill()
         assert command.stdout.read() == b""
 

@@ -53,4 +53,4 @@ def how_to_see_more() -> str:
         return "leave out the calls into C extensions one by one, until the growth stops."
     if memray_lines.is_installed():
         return "run a few hundred steps under `memray run --native`, and read `memray flamegraph --leaks`."
-    return "`pip install 'gradleak[memray]'` and run again, to have every native allocation recorded."
+    return "`pip install memray` and run again, to have every native allocation recorded."
