@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 import sys
 import tempfile
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
 from support import ROOT, Cyclic, watch
+
+TEST_MODULES = {path.stem for path in (ROOT / "tests").glob("*.py")} - {"conftest", "support"}
 
 torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -37,9 +40,9 @@ def _isolated(monkeypatch, tmp_path, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests")))
     monkeypatch.chdir(tmp_path)
     # The monitor takes every loaded test file for the user's code, and would read what the others do to their holders.
-    kept = {request.module.__name__, *["mechanisms"] * (request.module.__name__ == "test_mechanisms")}
-    for name in [name for name in sys.modules if name.startswith(("test_", "mechanisms")) and name not in kept]:
-        monkeypatch.delitem(sys.modules, name)
+    imported = re.findall(r"^(?:from|import) (\w+)", request.path.read_text(encoding="utf-8"), re.MULTILINE)
+    for name in TEST_MODULES - {request.module.__name__, *imported}:
+        monkeypatch.delitem(sys.modules, name, raising=False)
     thresholds = gc.get_threshold()
     if request.module.__name__ not in ("test_mechanisms", "test_healthy_runs"):
         # A collection in the first steps would put a cycle's confirmation off by a step or two.

@@ -438,7 +438,7 @@ def test_a_review_takes_one_slow_search_and_leaves_the_next_for_later(monkeypatc
     monkeypatch.setattr(gc, "get_referrers", counted)
     monkeypatch.setattr(SteadyClock, "cpu", lambda _: 0.2 * sum(searches.values()))
     watch(job, 40)
-    assert max(searches.values()) <= 4 < sum(searches.values())
+    assert max(searches.values()) <= 5 < sum(searches.values()), "five of these searches take a second"
 
 
 def test_a_hook_in_a_partial_is_named_by_its_function():

@@ -76,7 +76,7 @@ def test_growth_is_counted_from_where_it_began(start, rate):
 @given(st.integers(12, 3000), st.integers(0, 500), st.sampled_from([0, 10]))
 def test_the_default_budget_is_spent_in_time_and_not_before_half(steps_to_oom, start, reaction):
     free, level = 8192 * MIB, 0.0
-    trends, budget = Trends(), Budget(None, lambda on_gpu: free - level, reaction)
+    trends, budget = Trends(), Budget(None, lambda on_gpu, measure: free - level, reaction)
     for step in range(1, start + steps_to_oom + 1):
         level = free * max(0, step - start) / steps_to_oom
         trends.add(step, sample := {"gpu_allocated": level})

@@ -10,12 +10,15 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import psutil
+
 from gradleak.heap import objects
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_paths()["stdlib"], "")
 _OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _DEMO = os.path.join(_OWN, "demo", "")
-_IS_INLINE = sys.argv[:1] == ["-c"]
+# `python -c` may hold the job itself, or only start one from files, as pytest-xdist's workers do.
+_IS_INLINE = sys.argv[:1] == ["-c"] and "torch" in psutil.Process().cmdline()[-len(sys.argv) :][0]
 _MACHINERY = re.compile(
     r"-packages[/\\](torch|(pytorch_)?lightning(_\w+)?|tensorboard|google|numpy|tqdm|rich)[/\\]|contextlib\.py$"
     r"|-packages[/\\](accelerate[/\\]|deepspeed[/\\]|transformers[/\\](train|optimization|utils[/\\]|integrations[/\\]))"
