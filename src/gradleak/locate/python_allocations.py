@@ -9,6 +9,7 @@ import tracemalloc
 from collections.abc import Iterator
 from multiprocessing.util import register_after_fork
 
+from gradleak.heap.user_code import is_generated
 from gradleak.locate.lines import Line
 from gradleak.locate.survivors import Allocation
 
@@ -37,7 +38,9 @@ class PythonAllocations:
     def survivors(self) -> Iterator[Allocation]:
         if self._is_ours and tracemalloc.is_tracing() and tracemalloc.get_tracemalloc_memory() < _MOST_RECORD_BYTES:
             for one in tracemalloc.take_snapshot().statistics("traceback"):
-                yield [Line(frame.filename, frame.lineno) for frame in reversed(one.traceback)], one.size
+                # Only the innermost line is recorded. If that is generated, the caller may be the monitor itself.
+                if not is_generated(one.traceback[-1].filename):
+                    yield [Line(frame.filename, frame.lineno) for frame in reversed(one.traceback)], one.size
 
     def close(self) -> None:
         if self._is_ours:
