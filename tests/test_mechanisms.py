@@ -405,7 +405,7 @@ def test_a_loop_through_cpp_in_frequent_validation():
                 probe = batch.clone().requires_grad_()
                 (probe @ torch.ones(16, 512)).tanh().sum().backward(create_graph=True)
 
-    report = watch(Saliency(), 300, {"inference_mode": False, "val_check_interval": 5}, patience=100)
+    report = watch(Saliency(), 150, {"inference_mode": False, "val_check_interval": 5}, patience=100)
     assert only(report).culprit == "backward(create_graph=True)"
 
 

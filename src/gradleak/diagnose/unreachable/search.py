@@ -85,17 +85,16 @@ class Search:
         looks = unexplained and not proven
         self._owes_look = looks and not self.library.has_baseline
         follows_library = looks and self.library.look()
-        unsettled = [
-            group.streak
+        gaining = [
+            group
             for group in self.orphans.growing()
-            if group.streak and (unexplained or group in proven or _identity(group) not in self._proofs)
+            if group.streak
+            and (group.streak.last_gain or group.streak.is_young)
+            and (unexplained or _identity(group) not in self._proofs)
         ]
-        self.is_busy = (
-            follows_library
-            or self.is_half_done
-            or len(self._searched_at) < 2
-            or any((one.last_gain or one.is_young) and not one.has_lasted(self._patience) for one in unsettled)
-        )
+        # A proven leak is followed even when this scan fell between two of its gains.
+        is_unsettled = any(one.streak and not one.streak.has_lasted(self._patience) for one in (*proven, *gaining))
+        self.is_busy = follows_library or self.is_half_done or len(self._searched_at) < 2 or is_unsettled
         by_clock = cost / _SHARE_OF_RUN / max(progress.step_seconds, 1e-4) if cost > _SLOW_SECONDS else 0
         self._not_before = progress.step + max(self._patience, 2 * (progress.step - began), by_clock)
 
