@@ -123,9 +123,7 @@ class Reviewer:
         if review.progress.ended or not (unexplained or (has_leak and "tensors" in review.rising) or is_under_way):
             self._search.is_busy = False
         else:
-            urgent = unexplained and (review.is_urgent or review.is_exhaustive)
-            growths = {**review.rising, **growths}
-            self._search.search(census, review.progress, growths, unexplained, urgent)
+            self._search.search(census, review, {**review.rising, **growths}, unexplained)
             self._workers.skip_to_now()
         return self._search.suspects(
             Evidence(census, self._timeline, review.functions_seen, unexplained, self._search.births())

@@ -8,9 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gradleak.clock import Clock
-from gradleak.detect.progress import Progress
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import Trends
+from gradleak.diagnose.review import Review
 from gradleak.diagnose.suspect import Diagnosis, Suspect
 from gradleak.diagnose.unreachable.evidence import Evidence
 from gradleak.diagnose.unreachable.native_loops import prove
@@ -44,7 +44,7 @@ class Search:
         self._patience, self._trends, self._clock = patience, trends, clock
         self._locator = locator
         self._searched_at: list[int] = []
-        self._not_before = self._second_scan_due = 0.0
+        self._not_before = self._second_scan_due = self._looked_at = 0.0
         self._proofs: dict[tuple[str, int], _Attempt] = {}
 
     @property
@@ -56,9 +56,8 @@ class Search:
     def searches_since(self, step: int) -> int:
         return sum(at >= step for at in self._searched_at)
 
-    def search(
-        self, census: Census, progress: Progress, rising: Mapping[str, Growth], unexplained: bool, urgent: bool
-    ) -> None:
+    def search(self, census: Census, review: Review, rising: Mapping[str, Growth], unexplained: bool) -> None:
+        progress, urgent = review.progress, unexplained and (review.is_urgent or review.is_exhaustive)
         unexplained |= self._owes_look
         began = min((growth.since for growth in rising.values()), default=progress.step)
         newest = max((growth.since for growth in rising.values()), default=0)
@@ -82,7 +81,10 @@ class Search:
         cost = self._clock.cpu() - start
         self._searched_at = [*self._searched_at[-3:], progress.step]
         proven = [group for group in self.orphans.growing() if self._proofs.get(_identity(group), _Attempt()).diagnosis]
-        looks = unexplained and not proven
+        # Repeated calls all do the same, so there the slow look through the libraries comes at doubling intervals.
+        is_too_soon = review.is_exhaustive and not self._owes_look and progress.step < 2 * self._looked_at
+        looks = unexplained and not proven and not is_too_soon
+        self._looked_at = progress.step if looks else self._looked_at
         self._owes_look = looks and not self.library.has_baseline
         follows_library = looks and self.library.look()
         gaining = [
