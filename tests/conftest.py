@@ -10,7 +10,12 @@ import torch
 import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
 from support import ROOT, Cyclic, watch
 
+from gradleak.heap import library_globals
+
 TEST_MODULES = {path.stem for path in (ROOT / "tests").glob("*.py")} - {"conftest", "support"}
+
+# No job leaks into these, and they would triple each look through the libraries' globals.
+library_globals._BOOKKEEPING |= {"_pytest", "hypothesis", "mpmath", "playwright", "scipy", "sympy", "transformers"}
 
 torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):

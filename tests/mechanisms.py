@@ -537,5 +537,5 @@ class WorkersCopyPages(Job):
 class WorkersFillACache(Job):
     def train_dataloader(self):
         data = Memoised(self.fixed)
-        # A forked worker would not grow until it had filled the holes that earlier tests left in the heap.
-        return DataLoader(data, batch_size=8, num_workers=1, multiprocessing_context="spawn")
+        # A forked worker would not grow until it had filled the holes in the test's heap. Mended, it starts sooner.
+        return DataLoader(data, batch_size=8, num_workers=1, multiprocessing_context="fork" if self.fixed else "spawn")

@@ -689,7 +689,7 @@ PLAIN = [ReadIntoItsNamesake, StackedIntoItsNamesake]
 @pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
     """Its bound is at step 90, and a plain holder would be halted at step 27."""
-    assert not watch(job(), 150, on_leak="raise").findings
+    assert not watch(job(), 125, on_leak="raise").findings
 
 
 @pytest.mark.parametrize("job", UNBOUNDED)

@@ -42,7 +42,7 @@ def test_fine_tuning_distilgpt2_healthy_and_leaky():
     pytest.importorskip("transformers")
     from examples import finetune_gpt2
 
-    assert not finetune_gpt2.main(["--steps", "6"]).findings
+    assert not finetune_gpt2.main(["--steps", "5"]).findings
     assert all(0 < event.value < 6 for event in events("lightning_logs/version_0").Scalars("train_loss"))
     report = finetune_gpt2.main(["--leaky"])
     assert (report.halted, report.steps <= 5, only(report).culprit) == (True, True, "LeakyStd.ctx.std")

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
@@ -81,8 +83,19 @@ def test_the_axis_is_lightnings_own(job, trainer):
     assert list(series(FOLDER, "graph_nodes")) == [event.step for event in events(FOLDER).Scalars("loss")]
 
 
-@pytest.mark.parametrize("every", [1, 7])
-@pytest.mark.parametrize("job", [LossList, CarriedState, TwoOptimizers, Lbfgs])
+class LongChain(CarriedState):
+    """Adds about 75 nodes to its chain on every step."""
+
+    def through(self, hidden):
+        state = hidden.mean()
+        for _ in range(70):
+            state = state * 1.0
+        return hidden + super().through(state)
+
+
+@pytest.mark.parametrize(
+    ("job", "every"), [*itertools.product([LossList, CarriedState, TwoOptimizers, Lbfgs], [1, 7]), (LongChain, 7)]
+)
 def test_graph_nodes_is_exact_on_every_logged_step(job, every):
     expected = []
 
@@ -96,7 +109,7 @@ def test_graph_nodes_is_exact_on_every_logged_step(job, every):
         def on_train_batch_end(self, *_):
             expected.append(reachable(*self.losses))
 
-    logged(Counted(), 620 if job is CarriedState and every > 1 else 30, every)
+    logged(Counted(), 49 if job is LongChain else 30, every)
     counts = series(FOLDER, "graph_nodes")
     assert len(counts) == len(expected) // every
     assert counts == {step: expected[step] for step in counts}

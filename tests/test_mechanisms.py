@@ -143,15 +143,15 @@ def test_hooks_that_pile_up_are_found_though_no_measure_shows_them(monkeypatch):
 
 
 @pytest.mark.parametrize("job", [LossList, TensorHook, Hoarder])
-def test_a_leak_that_begins_at_step_5000(job):
+def test_a_leak_that_begins_after_fifty_times_patience(job):
     class Late(job):
-        epoch_length = 100
+        epoch_length = 20
 
         def loss_of(self, batch):
             self.batches_seen += 1
-            return super().loss_of(batch) if self.global_step >= 5000 else self.head.bias.sum()
+            return super().loss_of(batch) if self.global_step >= 1000 else self.head.bias.sum()
 
-    assert 5100 <= only(watch(Late(), 5300, patience=100)).step <= 5300
+    assert 1020 <= only(watch(Late(), 1080)).step <= 1080
 
 
 def test_a_graph_is_confirmed_only_past_an_epochs_end():

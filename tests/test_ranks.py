@@ -4,7 +4,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from support import ROOT, run_forked, run_python, run_ranks, series
+from support import ROOT, run_forked, run_ranks, series
 
 from gradleak import Finding, Report
 from gradleak.report.merge import merged_findings
@@ -31,7 +31,7 @@ def launch(*arguments, run=run_ranks):
     [
         ("ddp", "stop", "", run_forked),  # Lightning starts the second rank.
         ("ddp", "raise", "store", run_ranks),
-        ("ddp_spawn", "stop", "", run_python),
+        ("ddp_spawn", "stop", "", run_forked),
         pytest.param(
             "fsdp2", "stop", "sharded", run_ranks, marks=pytest.mark.skipif(not has_fsdp2, reason="needs FSDP2")
         ),

@@ -118,11 +118,14 @@ def test_compile_gets_no_extra_graph_break_or_recompile(job):
     if job is TwoOptimizers and torch.__version__ < "2.4":
         pytest.skip("this torch cannot compile manual optimization at all")
 
+    class Uncounted(job):
+        batches_seen = property(lambda _: 0, lambda *_: None)  # Each new count would be compiled anew.
+
     def compile_and_fit(*callbacks):
         torch._dynamo.reset()
         counters.clear()
         graphs = []
-        compiled = torch.compile(job(fixed=True), backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+        compiled = torch.compile(Uncounted(fixed=True), backend=lambda graph, _: graphs.append(graph) or graph.forward)
         trainer_for(*callbacks, max_steps=24, logger=True, log_every_n_steps=2).fit(compiled)
         return len(graphs), sum(counters["graph_break"].values())
 
