@@ -250,7 +250,7 @@ def test_the_error_is_unchanged_and_a_retry_has_all_its_memory_back():
 
 
 @pytest.mark.usefixtures("forgiving")
-@pytest.mark.parametrize("part", ["pool_of", "Scene", "weigh", "leak_in", "remedies_for"])
+@pytest.mark.parametrize("part", ["pool_of", "CallStack", "weigh", "leak_in", "remedies_for"])
 def test_a_part_that_fails_leaves_the_rest(monkeypatch, part):
     monkeypatch.setattr(post_mortem, part, lambda *_: bytearray(2**60))
     with pytest.warns(RuntimeWarning, match="explaining the out-of-memory error failed"):

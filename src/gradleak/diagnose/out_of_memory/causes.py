@@ -7,8 +7,8 @@ from enum import Enum, auto
 
 from gradleak.breakdown.batches import Batch, elements
 from gradleak.breakdown.meter import StepMeter
+from gradleak.diagnose.out_of_memory.failed_step import FailedStep
 from gradleak.diagnose.out_of_memory.growth import Leak
-from gradleak.diagnose.out_of_memory.moment import Moment
 from gradleak.diagnose.out_of_memory.need import Need
 from gradleak.diagnose.out_of_memory.pool import Pool
 from gradleak.diagnose.out_of_memory.run import Run
@@ -39,14 +39,14 @@ class Evidence:
     run: Run
     meter: StepMeter
     pool: Pool
-    moment: Moment
+    failure: FailedStep
     need: Need
     leak: Leak | None
     is_evaluating: bool
 
     @property
     def usual_batch(self) -> Batch:
-        fitted = sorted(self.moment.fitted, key=elements)
+        fitted = sorted(self.failure.fitted, key=elements)
         return fitted[len(fitted) // 2] if fitted else {}
 
     @property
@@ -86,10 +86,10 @@ def _leak(evidence: Evidence) -> float:
 
 
 def _batch(evidence: Evidence) -> float:
-    moment, need = evidence.moment, evidence.need
-    size, usual = elements(moment.batch), elements(evidence.usual_batch)
-    is_unusual = usual and size > _UNUSUAL_BATCH * usual and size > max(map(elements, moment.fitted))
-    if not is_unusual or moment.stage == "optimizer" or evidence.run.phase != evidence.meter.phase:
+    failure, need = evidence.failure, evidence.need
+    size, usual = elements(failure.batch), elements(evidence.usual_batch)
+    is_unusual = usual and size > _UNUSUAL_BATCH * usual and size > max(map(elements, failure.fitted))
+    if not is_unusual or failure.stage == "optimizer" or evidence.run.phase != evidence.meter.phase:
         return 0
     return max(1, need.scaling * (1 - usual / size))
 
@@ -126,20 +126,20 @@ def _outside_torch(evidence: Evidence) -> float:
 
 
 def _graphs_in_evaluation(evidence: Evidence) -> float:
-    saved = evidence.moment.parts.get("activations", 0)
+    saved = evidence.failure.parts.get("activations", 0)
     return saved if evidence.is_evaluating and saved >= (evidence.pool.asked or 1) else 0
 
 
 def _never_fitted(evidence: Evidence) -> Cause:
-    run, meter, moment = evidence.run, evidence.meter, evidence.moment
+    run, meter, failure = evidence.run, evidence.meter, evidence.failure
     if evidence.is_evaluating:
         return Cause.EVALUATION if run.phase != meter.phase or not run.steps else Cause.ONE_STEP
-    if moment.stage == "optimizer" and not (meter.memory and meter.memory.parts.get("optimizer")):
+    if failure.stage == "optimizer" and not (meter.memory and meter.memory.parts.get("optimizer")):
         return Cause.OPTIMIZER_STATE
     # The first step's forward and backward ran before the optimizer had its state.
-    if 0 < run.steps <= meter.state_grew_by and moment.parts.get("optimizer", 0) >= evidence.pool.shortfall:
+    if 0 < run.steps <= meter.state_grew_by and failure.parts.get("optimizer", 0) >= evidence.pool.shortfall:
         return Cause.OPTIMIZER_STATE
     if not run.steps:
         return Cause.FIRST_STEP
-    is_larger = moment.parts.get("activations", 0) > _UNUSUAL_GRAPH * evidence.usual_activations > 0
+    is_larger = failure.parts.get("activations", 0) > _UNUSUAL_GRAPH * evidence.usual_activations > 0
     return Cause.GRAPH if is_larger else Cause.ONE_STEP

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from gradleak.breakdown.batches import Batch, elements
 from gradleak.breakdown.profile import Activation, Profile
+from gradleak.diagnose.out_of_memory.failed_step import FailedStep
 from gradleak.diagnose.out_of_memory.first_step import completed, ran_little
-from gradleak.diagnose.out_of_memory.moment import Moment
 from gradleak.diagnose.out_of_memory.pool import Pool
 
 # Beside what is saved, an operation's backward has the gradients of its output and its input, and forward had one more.
@@ -47,34 +47,34 @@ class Need:
         return self.room is not None and self.total <= self.room
 
 
-def estimate(moment: Moment, pool: Pool, measured: Profile | None, is_evaluating: bool) -> Need:
-    parts, asked, is_lower_bound = moment.parts, pool.asked or 0, False
+def estimate(failure: FailedStep, pool: Pool, measured: Profile | None, is_evaluating: bool) -> Need:
+    parts, asked, is_lower_bound = failure.parts, pool.asked or 0, False
     if is_evaluating:
-        profile, is_lower_bound = moment.so_far, True
-    elif moment.whole is not None:
-        profile = moment.whole
+        profile, is_lower_bound = failure.so_far, True
+    elif failure.whole is not None:
+        profile = failure.whole
     elif measured is not None:
-        profile = resized(measured, moment, moment.batch)
-        if profile.bytes < moment.so_far.bytes:
-            profile = _scaled(profile, moment.so_far.bytes / max(profile.bytes, 1))
-    elif moment.stage == "forward" and moment.trainable:
-        profile = completed(moment, asked)
-        is_lower_bound = ran_little(moment) or 4 * moment.so_far.bytes < profile.bytes
+        profile = resized(measured, failure, failure.batch)
+        if profile.bytes < failure.so_far.bytes:
+            profile = _scaled(profile, failure.so_far.bytes / max(profile.bytes, 1))
+    elif failure.stage == "forward" and failure.trainable:
+        profile = completed(failure, asked)
+        is_lower_bound = ran_little(failure) or 4 * failure.so_far.bytes < profile.bytes
     else:
-        profile, is_lower_bound = moment.so_far, moment.stage != "optimizer"
+        profile, is_lower_bound = failure.so_far, failure.stage != "optimizer"
     largest = largest_in(profile)
-    state = moment.full_state
-    if moment.stage == "optimizer":
+    state = failure.full_state
+    if failure.stage == "optimizer":
         # An optimizer works on one tensor at a time on the host, and on all at once on a GPU.
-        working, state = 0, state + max(asked, moment.trainable * (pool.is_gpu and state > moment.trainable))
+        working, state = 0, state + max(asked, failure.trainable * (pool.is_gpu and state > failure.trainable))
     else:
         # In backward, a request of a weight's size is for its gradient, which is counted already.
-        is_gradient = moment.stage == "backward" and largest < asked <= moment.trainable
-        working = max(_WORKING_COPIES * max(largest, 0 if is_gradient else asked), moment.in_flight)
+        is_gradient = failure.stage == "backward" and largest < asked <= failure.trainable
+        working = max(_WORKING_COPIES * max(largest, 0 if is_gradient else asked), failure.in_flight)
     lasting = parts.get("gradients", 0) + parts.get("optimizer", 0)
-    held = lasting + parts.get("activations", 0) + moment.in_flight
+    held = lasting + parts.get("activations", 0) + failure.in_flight
     room = None if pool.usable is None else pool.usable + held
-    return Need(profile, working, lasting if is_evaluating else moment.trainable + state, room, is_lower_bound)
+    return Need(profile, working, lasting if is_evaluating else failure.trainable + state, room, is_lower_bound)
 
 
 def largest_in(profile: Profile) -> int:
@@ -97,14 +97,14 @@ def longer_axis(usual: Batch, batch: Batch) -> tuple[int, int, int] | None:
     return changed[0] if len(changed) == 1 and changed[0][1] else None
 
 
-def resized(measured: Profile, moment: Moment, batch: Batch) -> Profile:
+def resized(measured: Profile, failure: FailedStep, batch: Batch) -> Profile:
     """The measured step's activations for another batch. Attention weights grow with the square of the length."""
-    usual, seen = moment.measured_batch, moment.so_far
+    usual, seen = failure.measured_batch, failure.so_far
     if not elements(usual) or usual.keys() != batch.keys():
         return measured
     ratio, (_, before, now) = elements(batch) / elements(usual), longer_axis(usual, batch) or (0, 0, 0)
     # A width may happen to equal the usual length. What this step has saved so far tells the two apart.
-    failed = (longer_axis(usual, moment.batch) or (0, 0, 0))[2]
+    failed = (longer_axis(usual, failure.batch) or (0, 0, 0))[2]
     linear = {one.shape[:-2] for one in seen.activations if one.shape[-2:] in ((failed, before), (before, failed))}
     linear -= {one.shape[:-2] for one in seen.activations if one.shape[-2:] == (failed, failed)}
 

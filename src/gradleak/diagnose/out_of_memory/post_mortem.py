@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any, Callable
 
 from gradleak.breakdown.meter import StepMeter
+from gradleak.diagnose.out_of_memory.call_stack import CallStack
 from gradleak.diagnose.out_of_memory.causes import Evidence, cause_of
+from gradleak.diagnose.out_of_memory.failed_step import FailedStep, weigh
 from gradleak.diagnose.out_of_memory.growth import leak_in
 from gradleak.diagnose.out_of_memory.holders import largest_holders
-from gradleak.diagnose.out_of_memory.moment import Moment, weigh
 from gradleak.diagnose.out_of_memory.need import estimate
 from gradleak.diagnose.out_of_memory.pool import Pool, pool_of
 from gradleak.diagnose.out_of_memory.remedies import remedies_for
 from gradleak.diagnose.out_of_memory.reserve import Reserve
 from gradleak.diagnose.out_of_memory.run import Run
-from gradleak.diagnose.out_of_memory.scene import Scene
 from gradleak.diagnose.out_of_memory.wording import lines_of
 from gradleak.faults import Faults
 from gradleak.heap.census import Census, Roots
@@ -39,15 +39,17 @@ class PostMortem:
         meter, roots = self._meter, self._roots()
         pool: Pool = attempt(pool_of, error, run.device, self._sensors) or Pool(run.device, None)
         census: Census | None = attempt(take_census)
-        scene: Scene | None = attempt(Scene, error, roots.modules)
-        moment = Moment()
-        if scene is not None:
-            moment = attempt(weigh, scene, pool, roots, meter, census) or Moment(scene.stage, scene.line)
+        call_stack: CallStack | None = attempt(CallStack, error, roots.modules)
+        failure = FailedStep()
+        if call_stack is not None:
+            failure = attempt(weigh, call_stack, pool, roots, meter, census) or FailedStep(
+                call_stack.stage, call_stack.line
+            )
         # A model may be trained in evaluation mode, and then it was in that mode on its first step too.
-        is_evaluating = run.phase != "training" or (moment.is_evaluating and meter.trains_in_training_mode)
-        is_evaluating &= moment.stage not in ("backward", "optimizer")
-        need = estimate(moment, pool, meter.profile, is_evaluating)
-        evidence = Evidence(run, meter, pool, moment, need, attempt(leak_in, run, pool), is_evaluating)
+        is_evaluating = run.phase != "training" or (failure.is_evaluating and meter.trains_in_training_mode)
+        is_evaluating &= failure.stage not in ("backward", "optimizer")
+        need = estimate(failure, pool, meter.profile, is_evaluating)
+        evidence = Evidence(run, meter, pool, failure, need, attempt(leak_in, run, pool), is_evaluating)
         cause = cause_of(evidence)
-        holders = census and attempt(largest_holders, census, pool.is_gpu, sum(moment.parts.values()))
+        holders = census and attempt(largest_holders, census, pool.is_gpu, sum(failure.parts.values()))
         return lines_of(cause, evidence, holders or (), attempt(remedies_for, cause, evidence) or ())

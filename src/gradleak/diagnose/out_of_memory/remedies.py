@@ -14,7 +14,7 @@ import torch
 from gradleak.breakdown.batches import Batch
 from gradleak.breakdown.profile import HALF_PRECISION, Profile
 from gradleak.diagnose.out_of_memory.causes import Cause, Evidence
-from gradleak.diagnose.out_of_memory.moment import Layer
+from gradleak.diagnose.out_of_memory.failed_step import Layer
 from gradleak.diagnose.out_of_memory.need import largest_in, longer_axis, resized, scaling_of
 from gradleak.report import units
 
@@ -36,7 +36,7 @@ class Remedy(NamedTuple):
 def remedies_for(cause: Cause, evidence: Evidence) -> list[str]:
     """The one that answers the cause, and then those that save most."""
     direct = [one.text for one in _answers(cause, evidence)]
-    need, moment = evidence.need, evidence.moment
+    need, failure = evidence.need, evidence.failure
     # Nothing shows that a request far beyond any tensor of the usual steps has to do with the model or the batch.
     is_unrelated = cause is Cause.ONE_STEP and (evidence.pool.asked or 0) > 2 * largest_in(need.profile)
     if cause in (Cause.LEAK, Cause.OUTSIDE_TORCH, Cause.GRAPHS_IN_EVALUATION) or is_unrelated:
@@ -44,8 +44,8 @@ def remedies_for(cause: Cause, evidence: Evidence) -> list[str]:
     general = [*_smaller_batch(evidence)]
     if not evidence.is_evaluating:
         general += _smaller_state(evidence)
-        if moment.stage != "optimizer":
-            general += (*_checkpointing(need.profile, moment.layers), *_mixed_precision(evidence))
+        if failure.stage != "optimizer":
+            general += (*_checkpointing(need.profile, failure.layers), *_mixed_precision(evidence))
     best = sorted((one for one in general if one.saves >= _LEAST_SHARE * need.total), reverse=True)
     return [*direct, *(one.text for one in best)][:_MOST_REMEDIES]
 
@@ -61,9 +61,9 @@ def _remedy(saves: float, action: str) -> Remedy:
 
 
 def _answers(cause: Cause, evidence: Evidence) -> Iterator[Remedy]:
-    pool, moment = evidence.pool, evidence.moment
+    pool, failure = evidence.pool, evidence.failure
     if cause is Cause.GRAPHS_IN_EVALUATION:
-        yield _remedy(moment.parts["activations"], "Evaluate under torch.no_grad() or torch.inference_mode()")
+        yield _remedy(failure.parts["activations"], "Evaluate under torch.no_grad() or torch.inference_mode()")
     elif cause is Cause.FRAGMENTATION and not _has_expandable_segments():
         action = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, so that cached blocks can be joined"
         yield Remedy(pool.cached, f"{action}: frees up to {units.size(pool.cached)}.")
@@ -89,8 +89,8 @@ def _room_to_scale(evidence: Evidence) -> float:
 
 
 def _smaller_batch(evidence: Evidence) -> Iterator[Remedy]:
-    need, size = evidence.need, batch_size(evidence.moment.batch)
-    if need.room is None or not need.scaling or evidence.moment.stage == "optimizer":
+    need, size = evidence.need, batch_size(evidence.failure.batch)
+    if need.room is None or not need.scaling or evidence.failure.stage == "optimizer":
         return
     # The step did fail, whatever the estimate says.
     share = min(_room_to_scale(evidence) / need.scaling, 1 - evidence.pool.shortfall / need.scaling, 0.75)
@@ -104,8 +104,8 @@ def _smaller_batch(evidence: Evidence) -> Iterator[Remedy]:
 
 
 def _shorter_batch(evidence: Evidence) -> Iterator[Remedy]:
-    moment, measured = evidence.moment, evidence.meter.profile
-    changed = longer_axis(evidence.usual_batch, moment.batch)
+    failure, measured = evidence.failure, evidence.meter.profile
+    changed = longer_axis(evidence.usual_batch, failure.batch)
     if changed is None or measured is None or evidence.need.room is None or evidence.is_evaluating:
         return
     axis, fits, too_long = changed
@@ -114,9 +114,9 @@ def _shorter_batch(evidence: Evidence) -> Iterator[Remedy]:
     def scaling_at(cut: int) -> int:
         batch = {
             label: tuple(cut if (index, size) == (axis, length) else size for index, size in enumerate(shape))
-            for label, shape in moment.batch.items()
+            for label, shape in failure.batch.items()
         }
-        return scaling_of(resized(measured, moment, batch))
+        return scaling_of(resized(measured, failure, batch))
 
     if fits >= too_long or scaling_at(fits) > room:
         return
@@ -131,13 +131,15 @@ def _shorter_batch(evidence: Evidence) -> Iterator[Remedy]:
 
 
 def _smaller_state(evidence: Evidence) -> Iterator[Remedy]:
-    moment = evidence.moment
-    state, name = moment.full_state, moment.optimizer
-    if state >= 0.9 * moment.trainable > 0:
+    failure = evidence.failure
+    state, name = failure.full_state, failure.optimizer
+    if state >= 0.9 * failure.trainable > 0:
         yield _remedy(state, f"Replace {name} by an optimizer with little state, such as Adafactor or plain SGD")
         yield _remedy(0.75 * state, f"Keep the state of {name} in 8 bits, as bitsandbytes does")
-    if moment.stage == "optimizer" and evidence.pool.is_gpu and state > moment.trainable:
-        yield _remedy(moment.trainable, f"Pass fused=True to {name}, which then makes no temporary copy of the weights")
+    if failure.stage == "optimizer" and evidence.pool.is_gpu and state > failure.trainable:
+        yield _remedy(
+            failure.trainable, f"Pass fused=True to {name}, which then makes no temporary copy of the weights"
+        )
     if evidence.need.fixed > _USABLE_SHARE * (evidence.need.room or math.inf):
         yield _remedy(evidence.need.fixed / 2, "Freeze half of the weights, or shard the model over two devices")
 
@@ -186,5 +188,5 @@ def _mixed_precision(evidence: Evidence) -> Iterator[Remedy]:
     # Autocast saves a copy of each weight in half precision.
     # On a GPU it copies the attention weights too, for the product that follows their softmax.
     copied = sum(one.bytes for one in activations if evidence.pool.is_gpu and one.operation.startswith("Softmax"))
-    saves = (halved - copied - evidence.moment.parts.get("parameters", 0)) / 2
+    saves = (halved - copied - evidence.failure.parts.get("parameters", 0)) / 2
     yield _remedy(saves, 'Train in mixed precision (torch.autocast, or precision="bf16-mixed")')

@@ -37,17 +37,17 @@ def _wrapped(text: str, indent: str, most: int) -> list[str]:
 
 
 def _headline(cause: Cause, evidence: Evidence) -> str:
-    run, pool, moment, size = evidence.run, evidence.pool, evidence.moment, units.size
+    run, pool, failure, size = evidence.run, evidence.pool, evidence.failure, units.size
     phase = "evaluation" if run.phase == "training" else run.phase
     if cause is Cause.LEAK and (leak := evidence.leak):
         since = f" since step {leak.since}" if leak.since is not None else ""
         gain = f"{leak.title or 'it'} gained {size(leak.bytes)}{since}, at {size(leak.rate)} a step"
         return f"Cause: a leak. Memory had been growing: {gain}."
     if cause is Cause.BATCH:
-        now, usual = _differences(moment.batch, evidence.usual_batch, moment.batch_name)
+        now, usual = _differences(failure.batch, evidence.usual_batch, failure.batch_name)
         return f"Cause: this batch is larger than usual: {now}, where the usual is {usual}."
     if cause is Cause.GRAPH:
-        saved, usual = size(moment.parts["activations"]), size(evidence.usual_activations)
+        saved, usual = size(failure.parts["activations"]), size(evidence.usual_activations)
         return f"Cause: one step was too large. It had saved {saved} for backward, where the usual is {usual}."
     if cause is Cause.FRAGMENTATION:
         return f"Cause: fragmentation. torch had {size(pool.cached)} cached and unused, in blocks too small to use."
@@ -60,13 +60,13 @@ def _headline(cause: Cause, evidence: Evidence) -> str:
         gain = f", which is {size(evidence.outside_gain)} more than at first" if evidence.outside_gain > 0 else ""
         return f"Cause: a library in this process has {size(pool.outside or 0)} outside torch's allocator{gain}."
     if cause is Cause.GRAPHS_IN_EVALUATION:
-        saved = size(moment.parts["activations"])
+        saved = size(failure.parts["activations"])
         return f"Cause: {phase} never fitted, as it builds graphs. It had saved {saved} for a backward."
     if cause is Cause.EVALUATION:
         return f"Cause: a step of {phase} never fitted{_with_batch(evidence)}."
     if cause is Cause.OPTIMIZER_STATE:
-        state = f"the state of {moment.optimizer}" + (f", {size(moment.full_state)}," if moment.full_state else "")
-        if moment.stage == "optimizer":
+        state = f"the state of {failure.optimizer}" + (f", {size(failure.full_state)}," if failure.full_state else "")
+        if failure.stage == "optimizer":
             return f"Cause: the optimizer's first step never fitted. It makes {state} beside weights and gradients."
         return f"Cause: a step with the optimizer's state never fitted. The first ran before {state} was made."
     if cause is Cause.FIRST_STEP:
@@ -76,11 +76,11 @@ def _headline(cause: Cause, evidence: Evidence) -> str:
 
 
 def _with_batch(evidence: Evidence) -> str:
-    moment = evidence.moment
-    if not moment.batch:
+    failure = evidence.failure
+    if not failure.batch:
         return ""
-    usual = " as usual" * (moment.batch == evidence.usual_batch)
-    return f", with {_shapes(moment.batch, list(moment.batch), moment.batch_name)}{usual}"
+    usual = " as usual" * (failure.batch == evidence.usual_batch)
+    return f", with {_shapes(failure.batch, list(failure.batch), failure.batch_name)}{usual}"
 
 
 def _differences(batch: Batch, usual: Batch, name: str) -> tuple[str, str]:
@@ -102,11 +102,11 @@ def _diagnosis(leak: Leak) -> list[str]:
 
 
 def _place(evidence: Evidence) -> list[str]:
-    pool, moment = evidence.pool, evidence.moment
-    where = [_STAGES[moment.stage]] if moment.stage in _STAGES else []
-    if moment.running:
-        path = moment.running[-1]
-        where.append(f"module {path} ({moment.layers[path].kind})" if path else moment.layers[path].kind)
+    pool, failure = evidence.pool, evidence.failure
+    where = [_STAGES[failure.stage]] if failure.stage in _STAGES else []
+    if failure.running:
+        path = failure.running[-1]
+        where.append(f"module {path} ({failure.layers[path].kind})" if path else failure.layers[path].kind)
     request = "A request" if pool.asked is None else f"A request for {units.size(pool.asked)}"
     # The host's figure is read after the error has freed the temporaries, and may then be more than was asked for.
     is_free_known = pool.free is not None and (pool.is_gpu or pool.free < (pool.asked or 0))
@@ -114,11 +114,11 @@ def _place(evidence: Evidence) -> list[str]:
     free += f" under the memory fraction's {units.size(pool.allowed)}" if pool.allowed else ""
     place = "".join(f" in {one}" for one in where)
     lines = _wrapped(f"{request} on {pool.title or pool.device} failed{place}{free}.", "", 2)
-    return lines + ([f"    {moment.line.location}    {moment.line.text}".rstrip()] if moment.line else [])
+    return lines + ([f"    {failure.line.location}    {failure.line.text}".rstrip()] if failure.line else [])
 
 
 def _parts(evidence: Evidence) -> list[str]:
-    pool, parts = evidence.pool, evidence.moment.parts
+    pool, parts = evidence.pool, evidence.failure.parts
     rows = [(parts[name], title) for name, title in PARTS.items() if parts.get(name)]
     rows += (
         [(pool.others, "other processes")] if pool.are_others_known and pool.others >= 0.01 * (pool.total or 0) else []

@@ -21,7 +21,7 @@ _MOST_ITEMS = 1024
 _LOADER = "torch.utils.data"
 
 
-class Scene:
+class CallStack:
     """Holds the user's objects, so it must not outlive the explanation.
 
     Args:

@@ -17,8 +17,8 @@ from gradleak.breakdown.profile import Profile, activations_among, profile_by_we
 from gradleak.breakdown.recording import Recording
 from gradleak.breakdown.saved import look_into
 from gradleak.breakdown.storages import Tally
+from gradleak.diagnose.out_of_memory.call_stack import CallStack
 from gradleak.diagnose.out_of_memory.pool import Pool
-from gradleak.diagnose.out_of_memory.scene import Scene
 from gradleak.heap import objects
 from gradleak.heap.census import Census, Roots
 from gradleak.locate.lines import Line
@@ -45,7 +45,7 @@ class Layer:
 
 
 @dataclass
-class Moment:
+class FailedStep:
     stage: str = "step"
     line: Line | None = None
     running: list[str] = field(default_factory=list)
@@ -72,20 +72,20 @@ class Moment:
     """What the optimizers' state takes once it is complete."""
 
 
-def weigh(scene: Scene, pool: Pool, roots: Roots, meter: StepMeter, census: Census | None) -> Moment:
+def weigh(call_stack: CallStack, pool: Pool, roots: Roots, meter: StepMeter, census: Census | None) -> FailedStep:
     recording = meter.recording or Recording()
-    stepped = [*meter.optimizers(), *filter(None, [scene.optimizer])]
-    inventory = Inventory(roots, [*meter.models(), *recording.outermost(), *scene.modules[:1]], stepped)
-    moment = Moment(scene.stage, scene.line)
-    moment.running = [inventory.paths[id(one)] for one in scene.modules if id(one) in inventory.paths]
-    moment.layers = {path: _layer(module) for path, module in inventory.modules.items()}
+    stepped = [*meter.optimizers(), *filter(None, [call_stack.optimizer])]
+    inventory = Inventory(roots, [*meter.models(), *recording.outermost(), *call_stack.modules[:1]], stepped)
+    failure = FailedStep(call_stack.stage, call_stack.line)
+    failure.running = [inventory.paths[id(one)] for one in call_stack.modules if id(one) in inventory.paths]
+    failure.layers = {path: _layer(module) for path, module in inventory.modules.items()}
     # A frozen teacher is always in evaluation mode, so all of the step's models must be.
-    models = [*scene.modules[:1], *meter.models()]
-    moment.is_evaluating = bool(models) and not any(vars(one).get("training") for one in models)
-    _weigh_parts(moment, scene, pool, inventory, recording, census)
-    _compare_batch(moment, scene, meter)
-    _foresee_state(moment, inventory, pool.device)
-    return moment
+    models = [*call_stack.modules[:1], *meter.models()]
+    failure.is_evaluating = bool(models) and not any(vars(one).get("training") for one in models)
+    _weigh_parts(failure, call_stack, pool, inventory, recording, census)
+    _compare_batch(failure, call_stack, meter)
+    _foresee_state(failure, inventory, pool.device)
+    return failure
 
 
 def _layer(module: object) -> Layer:
@@ -103,24 +103,29 @@ def _layer(module: object) -> Layer:
 
 
 def _weigh_parts(
-    moment: Moment, scene: Scene, pool: Pool, inventory: Inventory, recording: Recording, census: Census | None
+    failure: FailedStep,
+    call_stack: CallStack,
+    pool: Pool,
+    inventory: Inventory,
+    recording: Recording,
+    census: Census | None,
 ) -> None:
     tally = Tally(pool.device)
-    parts = moment.parts = inventory.weigh(tally)
-    heads = (*scene.tensors, *(census.sizer.graph_tensors if census else ()))
+    parts = failure.parts = inventory.weigh(tally)
+    heads = (*call_stack.tensors, *(census.sizer.graph_tensors if census else ()))
     graph = look_into(one for one in heads if torch_private.has_graph(one))
     saved = activations_among(graph.saved, pool.device, tally.seen)
-    moment.so_far = profile_of(saved, recording, inventory)
+    failure.so_far = profile_of(saved, recording, inventory)
     if not recording.calls:
-        moment.so_far = profile_by_weights(moment.so_far, graph, saved, inventory, "".join(moment.running[-1:]))
+        failure.so_far = profile_by_weights(failure.so_far, graph, saved, inventory, "".join(failure.running[-1:]))
     if recording.backwards:
         at_peak = activations_among(recording.saved_at_peak(), pool.device, tally.seen)
-        moment.whole = profile_of(at_peak, recording, inventory)
+        failure.whole = profile_of(at_peak, recording, inventory)
     if torch_private.shows_saved_tensors():
-        parts["activations"] = moment.so_far.bytes
+        parts["activations"] = failure.so_far.bytes
     tally.seen.update(one.identity for one in saved)
-    moment.in_flight = tally.add(scene.tensors)
-    parts["other_tensors"] += moment.in_flight + tally.add(inventory.others)
+    failure.in_flight = tally.add(call_stack.tensors)
+    parts["other_tensors"] += failure.in_flight + tally.add(inventory.others)
     if pool.allocated is not None:
         parts["other_tensors"] += max(0, pool.allocated - sum(parts.values()))
         parts["cached"] = pool.cached
@@ -131,37 +136,37 @@ def _weigh_parts(
         parts["outside_torch"] = pool.outside
 
 
-def _compare_batch(moment: Moment, scene: Scene, meter: StepMeter) -> None:
+def _compare_batch(failure: FailedStep, call_stack: CallStack, meter: StepMeter) -> None:
     """The loop's variable is best, as it is there in backward too. But validation has variables of its own."""
-    batches, model = meter.batches, next(iter(moment.running), None)
-    if scene.stage == "loading":
+    batches, model = meter.batches, next(iter(failure.running), None)
+    if call_stack.stage == "loading":
         return
-    current = batches.current(scene.frames)
+    current = batches.current(call_stack.frames)
     earlier_inputs = meter.model_inputs.get(model) if model is not None else None
     measured = meter.profile.batch if meter.profile else {}
-    have_inputs_changed = bool(earlier_inputs and scene.model_inputs and scene.model_inputs != earlier_inputs)
+    have_inputs_changed = bool(earlier_inputs and call_stack.model_inputs and call_stack.model_inputs != earlier_inputs)
     if current and not (have_inputs_changed and current == measured):
-        moment.batch, moment.batch_name = current, batches.name
-        moment.fitted, moment.measured_batch = batches.seen, measured
-    elif earlier_inputs and scene.model_inputs:
-        moment.batch, moment.batch_name = scene.model_inputs, "input"
-        moment.fitted, moment.measured_batch = [earlier_inputs], earlier_inputs
-    elif scene.named_batch:
-        moment.batch, moment.fitted, moment.measured_batch = scene.named_batch, batches.seen, measured
+        failure.batch, failure.batch_name = current, batches.name
+        failure.fitted, failure.measured_batch = batches.seen, measured
+    elif earlier_inputs and call_stack.model_inputs:
+        failure.batch, failure.batch_name = call_stack.model_inputs, "input"
+        failure.fitted, failure.measured_batch = [earlier_inputs], earlier_inputs
+    elif call_stack.named_batch:
+        failure.batch, failure.fitted, failure.measured_batch = call_stack.named_batch, batches.seen, measured
     else:
-        traced = next(iter(moment.so_far.model_inputs.values()), {})
-        moment.batch, moment.batch_name = traced or scene.model_inputs, "input"
+        traced = next(iter(failure.so_far.model_inputs.values()), {})
+        failure.batch, failure.batch_name = traced or call_stack.model_inputs, "input"
 
 
-def _foresee_state(moment: Moment, inventory: Inventory, device: str) -> None:
-    moment.trainable = _trainable(inventory.parameters, device)
+def _foresee_state(failure: FailedStep, inventory: Inventory, device: str) -> None:
+    failure.trainable = _trainable(inventory.parameters, device)
     sizes: Counter[str] = Counter()
     for optimizer in inventory.optimizers:
         weights = _trainable(optimized_by(optimizer), device)
         made = Tally(device).add(state_of(optimizer))
         sizes[objects.name_of(type(optimizer))] += max(made, weights * _states_per_weight(optimizer))
-    moment.full_state = sum(sizes.values())
-    moment.optimizer = next((name for name, _ in sizes.most_common(1)), None)
+    failure.full_state = sum(sizes.values())
+    failure.optimizer = next((name for name, _ in sizes.most_common(1)), None)
 
 
 def _trainable(parameters: list[Tensor], device: str) -> int:
