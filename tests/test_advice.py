@@ -3,16 +3,21 @@
 import atexit
 import collections
 import functools
+import heapq
 import io
 import logging.handlers
+import re
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import torchmetrics
 from support import Job, only, watch
 from torch.nn.utils import prune
 
@@ -206,6 +211,60 @@ class ExitHandlers(Job):
             atexit.unregister(release)
 
 
+class Scratch:
+    def __init__(self):
+        self.area = np.ones(2**15)
+
+    def close(self):
+        self.area = None
+
+
+@advises("call atexit.unregister() on each function", never="deque")
+class ExitHandlersWithNoTensor(Job):
+    def after(self, loss, hidden):
+        atexit.register(close := Scratch().close)
+        if self.fixed:
+            atexit.unregister(close)
+
+
+@advises("store view.copy() or view.tolist()", never="deque")
+class ArrayViews(Job):
+    def after(self, loss, hidden):
+        column = hidden.detach().numpy()[:2, 0]
+        self.kept.append(column.copy() if self.fixed else column)
+
+
+@advises("call heapq.heappushpop in place of heappush", never="deque")
+class BestSoFar(Job):
+    def after(self, loss, hidden):
+        entry = loss.item(), self.batches_seen, hidden.detach()
+        if self.fixed and len(self.kept) >= 3:
+            heapq.heappushpop(self.kept, entry)
+        else:
+            heapq.heappush(self.kept, entry)
+
+
+@advises("key it by plain values")
+class KeyedByATensor(Job):
+    def prepare(self):
+        self.tables = {}
+
+    def after(self, loss, hidden):
+        length = torch.tensor(len(hidden))
+        self.tables.setdefault((length.item() if self.fixed else length,), torch.ones(5000))
+
+
+@advises("pass the collection itself to self.log_dict")
+class Collection(Job):
+    def prepare(self):
+        self.scores = torchmetrics.MetricCollection([torchmetrics.CosineSimilarity(reduction="mean")])
+
+    def after(self, loss, hidden):
+        self.scores.update(hidden.detach()[:2], hidden.detach()[2:4])
+        if self.fixed:
+            self.log_dict(self.scores, on_step=False, on_epoch=True)
+
+
 @advises("once and not on every step", never="deque")
 class ParameterGroups(Job):
     def after(self, loss, hidden):
@@ -231,6 +290,22 @@ def test_the_fix_ends_the_leak_and_keeps_the_weights_unless_it_warns(name):
     assert never not in finding.fix
     assert not watch(mended, 70).findings
     assert torch.equal(leaky.head.bias, mended.head.bias) != changes_weights
+
+
+@pytest.mark.parametrize(
+    ("record", "inside"),
+    [
+        (lambda loss: {"step": 1, "loss": loss, "seen": loss.detach()}, "inside the dict: ['loss']."),
+        (lambda loss: SimpleNamespace(parts=[loss, loss * 2]), "inside the SimpleNamespace: .parts[0], .parts[1]."),
+        (lambda loss: loss, ""),
+    ],
+)
+def test_a_record_has_the_fields_to_detach_named(record, inside):
+    class Records(Job):
+        def after(self, loss, hidden):
+            self.kept.append(record(loss))
+
+    assert re.findall(r"inside the .*\.|$", " ".join(only(watch(Records(), 30)).notes[1:2]))[0] == inside
 
 
 LIBRARY = """

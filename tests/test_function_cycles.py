@@ -79,6 +79,32 @@ def test_blames_only_the_attribute_that_closes_the_cycle(name):
     assert "ctx.source" not in str(finding)
 
 
+def remember(ctx, **values):
+    for name, value in values.items():
+        setattr(ctx, name, value)
+
+
+def fills_a_namespace(ctx, x):
+    ctx.state = types.SimpleNamespace(y=None)
+    ctx.state.y = y = x.tanh()
+    return y
+
+
+def calls_a_setter(ctx, x):
+    remember(ctx, pull=functools.partial(torch.mul, y := x.tanh()))
+    return y
+
+
+@pytest.mark.parametrize(
+    ("forward", "path", "line"),
+    [(fills_a_namespace, "ctx.state.y", "ctx.state.y = y"), (calls_a_setter, "ctx.pull.args[0]", "remember(ctx")],
+)
+def test_the_line_that_stores_the_output_by_a_roundabout_way(forward, path, line):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda ctx, grad: grad)}
+    finding = only(watch(job_through(type("Roundabout", (torch.autograd.Function,), methods).apply), 8))
+    assert (finding.chain[2], line_of(finding).startswith(line)) == (path, True)
+
+
 def test_the_diagnosis_has_cost_and_fix():
     finding = assert_cycle(watch(Cyclic(), 8), "Gate.ctx.gate")
     assert (finding.step, finding.nodes_per_step, finding.device, finding.ranks) == (3, 3, "cpu", (0,))

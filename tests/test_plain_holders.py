@@ -74,6 +74,10 @@ PLAIN = {
         "after": "for weight in self.teacher.parameters(): weight.add_(hidden.mean(0))",
     },
     "a meter": {"top": METER, "init": "self.meter = Meter()", "after": "self.meter.update(loss)"},
+    "a part that its owner's constructor sets up": {
+        "init": "self.part = torch.nn.Module(); self.part.seen = []",
+        "after": "self.part.seen.append(loss)",
+    },
     "a global": {"top": "SEEN = []", "after": "SEEN.append(loss)"},
     "a namesake in another class": {"top": "class Other:\n    def drop(self): self.losses.clear()", "after": APPEND},
     "a branch off the list's stack": {"after": APPEND, "epoch": LATE + "print()"},
@@ -97,6 +101,14 @@ IN_DOUBT = {
     "a callee from an iterator": (
         {"init": "self.cuts = iter([torch.clone] * 999)", "after": "self.total = next(self.cuts)(self.total + loss)"},
         "may be replaced",
+    ),
+    "a reset in another class's constructor": (
+        {
+            "top": "class Epoch:\n    def __init__(self, model): self.model = model; self.model.losses = []",
+            "after": APPEND,
+            "epoch": LATE + "Epoch(self)",
+        },
+        "could release it",
     ),
     "an except": ({"after": f"try: {APPEND}\nexcept KeyError: pass"}, "branches on"),
     "a switch of the gradients": (

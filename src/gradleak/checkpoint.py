@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
-
-from torch.distributed import is_available as has_distributed
 
 from gradleak.faults import Faults
 from gradleak.loop import Loop
@@ -51,9 +50,6 @@ def _unused_path(store: Store | None, name: str) -> str:
 
 
 def _failures() -> tuple[type[BaseException], ...]:
-    if not has_distributed():
-        return (Exception,)
-    # A sharded checkpoint's error is not an Exception.
-    from torch.distributed.checkpoint.api import CheckpointException
-
-    return Exception, CheckpointException
+    """A sharded checkpoint's error is not an Exception. Nothing is imported for it, as that could fail too."""
+    sharded = sys.modules.get("torch.distributed.checkpoint.api")
+    return Exception, getattr(sharded, "CheckpointException", Exception)

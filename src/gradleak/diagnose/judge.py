@@ -203,7 +203,8 @@ class Judge:
             and heap.rate > 2 * finding.bytes_per_step
         ):
             note = f"With the native memory behind it, the heap grows by {units.size(heap.rate)} a step."
-            finding = replace(finding, bytes_per_step=heap.rate, notes=(*finding.notes, note), _rates=None)
+            notes = (f"{finding.notes[0]} {note}", *finding.notes[1:])
+            finding = replace(finding, bytes_per_step=heap.rate, notes=notes, _rates=None)
         if resident and resident.rate > 4 * max(finding.bytes_per_step, heap.rate if heap else 0):
             note = f"Resident memory grows faster, by {units.size(resident.rate)} a step, as the heap fragments."
             finding = replace(finding, notes=(*finding.notes, note), _rates={**rates_of(finding), HOST: resident.rate})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Callable
 
@@ -61,6 +62,8 @@ def _chain(loop: Loop) -> tuple[str, ...]:
     for hop in loop.route:
         if hop.link in (Link.CELL, Link.DEFAULT):
             links.append(f"{hop.key[1]} (captured by {hop.holder.__name__})")
+        elif type(hop.holder) is functools.partial:
+            links[-1] += "".join(f".{name}" for name in ("args", "keywords") if getattr(hop.holder, name) is hop.child)
         elif links[-1].endswith(")") and hop.link is not Link.HIDDEN:
             name, _, captor = links[-1].partition(" ")
             links[-1] = f"{name}{objects.spell(hop.link, hop.key)} {captor}"
@@ -88,10 +91,12 @@ def _assignment(methods: list[types.FunctionType], loop: Loop) -> Origin | None:
     filling = [one for one in found if one.words & {"append", "[]="} or key in one.words]
     assigning = [one for one in found if loop.attribute in one.assigned]
     attached = [one for one in assigning if "detach" not in one.words]
-    if own_line := by_name.chosen(filling, attached, assigning, is_exhaustive=True):
+    inner = [one for one in found if key in one.assigned and "detach" not in one.words]
+    if own_line := by_name.chosen(inner, filling, attached, assigning, is_exhaustive=True):
         return own_line
     helpers = (objects.plain_function(one) for method in methods for one in method.__globals__.values())
-    return by_name.storing_line([one.__code__ for one in helpers if one], loop.attribute)
+    # A helper may be given the attribute's name as a keyword or as text.
+    return by_name.storing_line([one.__code__ for one in helpers if one], loop.attribute) or by_name.chosen(found)
 
 
 def _users_part(loop: Loop, take_census: Callable[[], Census]) -> Origin | None:

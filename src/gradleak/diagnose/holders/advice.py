@@ -6,6 +6,7 @@ import io
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from gradleak import torch_private
 from gradleak.diagnose.holders.holder import Holder
 from gradleak.diagnose.holders.owners import Advice, is_librarys, known_owner_advice, way_out
 from gradleak.heap import objects
-from gradleak.heap.census import Census
-from gradleak.heap.sizes import CUDA_BLOCK, storages_of
+from gradleak.heap.census import Census, Place
+from gradleak.heap.objects import Shapes
+from gradleak.heap.reach import objects_in, tensors_in
+from gradleak.heap.sizes import CUDA_BLOCK, size_of, storages_of
 from gradleak.locate import by_name
 from gradleak.locate.distributions import distribution_of
 from gradleak.locate.lines import Origin
@@ -23,6 +26,7 @@ from gradleak.report import units
 
 _SMALL_TENSOR = 256
 _PINNED_TIMES = 8
+_MOST_FIELDS = 3
 
 
 class Seen(NamedTuple):
@@ -57,8 +61,21 @@ def advice_for(holder: Holder, seen: Seen, census: Census, has_graphs: bool, is_
         )
     in_library = is_librarys(holder, census, seen.origin)
     if has_graphs:
-        return _graph_advice(holder, seen, in_library, is_plain)
+        note, fix = _graph_advice(holder, seen, in_library, is_plain)
+        return f"{_graph_fields(holder, census) * ('detach()' in fix)} {note}".strip(), fix
     return _library_advice(holder, seen) if in_library else _growth_advice(holder, seen)
+
+
+def _graph_fields(holder: Holder, census: Census) -> str:
+    """A record, such as a dict or a dataclass, has no detach() of its own."""
+    record = holder.place.obj if holder.is_chain else holder.places[0].newest
+    inside = tensors_in(record, census.sizer.shapes, lambda obj: not issubclass(type(obj), torch.nn.Module))
+    routes = (route for tensor, route in inside if torch_private.has_graph(tensor))
+    fields = list(dict.fromkeys("".join(objects.spell(hop.link, hop.key) for hop in route) for route in routes))
+    if not fields or not all(fields):
+        return ""
+    named = ", ".join(fields[:_MOST_FIELDS]) + " and more" * (len(fields) > _MOST_FIELDS)
+    return f"What to detach is inside the {objects.name_of(type(record))}: {named}."
 
 
 def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) -> Advice:
@@ -69,9 +86,10 @@ def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) 
             "use torch.autograd.grad(..., create_graph=True) in place of backward, or set .grad to None each step.",
         )
     exit_call = way_out(holder, seen.trace) if in_library else None
+    is_tensor = issubclass(type(place.obj), Tensor)
     if store and store.is_used_by_later_step:
         retained = " Then remove retain_graph=True." if seen.trace and seen.trace.retains_graph else ""
-        what = "it with its detach()" if holder.is_chain else "the tensors in it with their detach()"
+        what = "it with its detach()" if is_tensor else "the tensors in it with their detach()"
         return (
             "The next step's loss is computed from it, so each backward goes through the earlier steps too.",
             f"at the end of each step, replace {what}.{retained} "
@@ -97,7 +115,7 @@ def _graph_advice(holder: Holder, seen: Seen, in_library: bool, is_plain: bool) 
     if exit_call:
         return note, f"call {exit_call} once you have read it, after each step or epoch."
     if in_library:
-        what = "it with its detach()" if holder.is_chain else "the tensors in it with their detach(), or clear it"
+        what = "it with its detach()" if is_tensor else "the tensors in it with their detach(), or clear it"
         return f"{note} {_blame(seen)}".strip(), f"at the end of each step, replace {what}."
     return note, seen.at_store + _detach_fix(holder)
 
@@ -162,6 +180,16 @@ def _growth_advice(holder: Holder, seen: Seen) -> Advice:
             f"Each is a view of {units.size(used)} that pins a storage of {units.size(pinned)}.",
             f"{at}store view.tolist() or view.clone(), so that the large storage can go.",
         )
+    if in_views := _array_views(place):
+        return (
+            f"Each is a NumPy view of {units.size(in_views)} that pins {units.size(place.size.bytes / place.items)}.",
+            f"{at}store view.copy() or view.tolist(), so that the large array can go.",
+        )
+    if _is_keyed_by_tensors(place):
+        return (
+            "Its keys have tensors, which hash by identity, so an equal tensor never finds its entry.",
+            f"{at}key it by plain values, such as tensor.item() or its shape. Or bound it, or remove the cache.",
+        )
     if holder.rate.tensors > 0 and holder.tensors and used <= _SMALL_TENSOR:
         return (
             "They are tiny, but tensors kept between large ones stop memory from being reused.",
@@ -174,9 +202,29 @@ def _growth_advice(holder: Holder, seen: Seen) -> Advice:
         )
     if holder.phase == "validation":
         return "", "clear it at the end of on_validation_epoch_end."
+    if seen.origin and "heappush" in seen.origin.line.text:
+        return "", f"{at}bound it: once it has as many items as you need, call heapq.heappushpop in place of heappush."
     if type(place.obj) in (list, deque):
         return "", "clear it once it is used, bound it with collections.deque(maxlen=...), or keep a running summary."
     return "", "clear it once it is used, or drop its oldest part as you add to it."
+
+
+def _array_views(place: Place) -> int:
+    """The bytes of the views in its newest item, if each item weighs far more than that. Otherwise 0."""
+    arrays = [obj for obj, _ in objects_in(place.newest, Shapes()) if type(obj) is np.ndarray]
+    views = [one for one in arrays if one.base is not None and not any(one is other.base for other in arrays)]
+    used = sum(one.nbytes for one in views)
+    pinned = size_of([one.base for one in views])
+    is_pinning = min(pinned, place.size.bytes / max(1, place.items)) > _PINNED_TIMES * max(used, CUDA_BLOCK)
+    return used * is_pinning
+
+
+def _is_keyed_by_tensors(place: Place) -> bool:
+    """A parameter is the same object on every step, and so makes a good key."""
+    if not issubclass(type(place.obj), dict):
+        return False
+    keys = [key for key, _ in objects.newest_items(place.obj, Shapes().of(place.obj), 1)]
+    return any(type(part) is Tensor for key in keys for part in (key if type(key) is tuple else (key,)))
 
 
 def _used_and_pinned(tensors: list[Tensor]) -> tuple[float, float]:

@@ -118,7 +118,10 @@ def _context(holder: Holder, census: Census) -> list[str]:
     for place in holder.place.ancestry():
         owner = place.parent.obj if place.parent else None
         if type(owner) is types.FunctionType and place.link is objects.Link.CELL:
-            notes.append(f"That is the variable {place.name} of the function {owner.__qualname__}.")
+            # functools.wraps gives a decorator's function the name of the one that it wraps.
+            is_wrapper = owner.__name__ != owner.__code__.co_name
+            function = f"{owner.__code__.co_name}, which wraps " * is_wrapper + owner.__qualname__
+            notes.append(f"That is the variable {place.name} of the function {function}.")
             break
         if place.parent is None and place is not holder.place and place.path.endswith("]"):
             notes.append(f"{place.path} is the {objects.name_of(type(place.obj))}.")

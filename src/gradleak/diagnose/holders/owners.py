@@ -43,7 +43,9 @@ def known_owner_advice(holder: Holder, has_graphs: bool) -> Advice | None:
         )
     if is_metric(place):
         detach = "give the metric detached tensors, and " * has_graphs
-        return "", f"{detach}call {place.path}.reset() at the end of each epoch, or pass the metric itself to self.log."
+        is_collection = "MetricCollection" in map(objects.name_of, objects.lineage(type(place.obj)))
+        log = "the collection itself to self.log_dict" if is_collection else "the metric itself to self.log"
+        return "", f"{detach}call {place.path}.reset() at the end of each epoch, or pass {log}."
     if holds_logged_values(place):
         return "Lightning keeps a value for every name that is logged.", "pass self.log a fixed set of names."
     if objects.is_lru_cache(place.obj):
@@ -78,7 +80,11 @@ def _standard_library_advice(holder: Holder) -> Advice | None:
             "wait for the last future's result() before you submit the next, or skip the call while it is not done().",
         )
     if any(issubclass(kind, (queue.Queue, queue.SimpleQueue)) for kind in kinds):
-        return "More is put in than is taken out.", "take out what you put in, or make it a queue.Queue(maxsize=...)."
+        return (
+            "More is put in than is taken out.",
+            "check that its consumer is running. If that is only slow, make it a queue.Queue(maxsize=...), "
+            "whose put() waits.",
+        )
     if holder.places[0].obj is vars(weakref.finalize)["_registry"]:
         return (
             "weakref.finalize keeps its callback and arguments. If they refer to the object, that can never die.",

@@ -11,6 +11,7 @@ from gradleak.diagnose import rules
 from gradleak.diagnose.holders.changes import NetChanges
 from gradleak.diagnose.review import Review, Verdict
 from gradleak.diagnose.suspect import Suspect
+from gradleak.diagnose.unexplained.atexit_private import ExitFunctions
 from gradleak.diagnose.unexplained.finding import no_holder_finding
 from gradleak.diagnose.unexplained.gpu import record_allocations, with_allocating_line
 from gradleak.diagnose.unexplained.native import NATIVE_MEASURES
@@ -34,7 +35,7 @@ class Unexplained:
     def __init__(
         self, patience: int, trends: Trends, search: Search, memory: Memory, native: NativeSearch | None = None
     ) -> None:
-        self._native = native
+        self._native, self._exit_functions = native, ExitFunctions()
         self._line: NativeLine | None = None
         self._patience, self._trends, self._search, self._memory = patience, trends, search, memory
         self._fastest: dict[str, Growth] = {}
@@ -54,6 +55,8 @@ class Unexplained:
             note = f"{units.size(growth.rate)} a step of it outlives the frequent collections, and piles up."
             figures = {"bytes_per_step": growth.rate, "began_at": growth.since, "bytes_so_far": growth.total}
             return replace(review.garbage, notes=(note,), **figures)  # type: ignore[arg-type]
+        if census and not groups and measure in ("host_heap", "python"):
+            return self._exit_functions.added_to(finding, census)
         return with_allocating_line(finding, self._memory.cards) if measure == "gpu_allocated" else finding
 
     def findings(

@@ -61,7 +61,7 @@ class Releases:
         is_variable = place.link is not Link.ATTRIBUTE and not issubclass(type(place.scope), type)
         made = [use for use in uses if is_written(use) and source.line(use) != self._store]
         if not is_variable:
-            made = list(filter(source.is_in_constructor, made))
+            made = list(filter(self._is_set_up, made))
         elif len(made) > 1 or any(source.is_in_loop(use) or self._may_run_again(use, place) for use in made):
             raise source.doubt(made[-1], _MAY_RELEASE)
         for use in made:
@@ -72,6 +72,13 @@ class Releases:
         for use in uses:
             if use not in made and not self._is_safe(use, containers, leads_to_holder):
                 raise source.doubt(use, _MAY_RELEASE)
+
+    def _is_set_up(self, use: Any) -> bool:
+        """An owner's constructor may also reach down into its parts, as in `self.head.losses = []`."""
+        in_constructor = getattr(self._source.scope(use), "name", None) in CONSTRUCTORS
+        if not (in_constructor and root_of(use) == "self"):
+            return self._source.is_in_constructor(use)
+        return self._may_be_on_path(next(filter(is_self, ast.walk(use))))
 
     def _value_given_to(self, target: ast.AST) -> ast.AST | None:
         """None where the value goes to another target too."""
