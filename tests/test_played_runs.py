@@ -83,3 +83,20 @@ def test_the_file_is_unfinished_until_the_end_and_at_most_seconds_old():
     assert max(step - report.steps for step, report in stored.items()) <= 80
     assert len({report.steps for report in stored.values()}) <= 9
     assert (Report.load("out/report.json").finished, Report.load("out/report.json").steps) == (True, 400)
+
+
+def test_one_slow_save_does_not_put_the_next_off():
+    saved_at = []
+
+    class SlowOnce(Store):
+        def write(self, report, stem):
+            saved_at.append(report.steps)
+
+    class TenStepsASecond(SteadyClock):
+        def now(self):
+            return machine.step / 10 + (len(saved_at) > 1)
+
+    machine = Machine()
+    machine.store = SlowOnce("out")
+    machine.play(400, clock=TenStepsASecond())
+    assert max(later - earlier for earlier, later in zip(saved_at, saved_at[1:])) <= 80

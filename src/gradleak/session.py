@@ -27,8 +27,8 @@ from gradleak.report.rows import PendingRows, worst_rows
 BATCHES_PER_EXCHANGE = 10
 _SECONDS_TO_FIRST_SAVE = 1.0
 _SECONDS_PER_SAVE = 5.0
-# A slow disk or a remote folder gets its report less often.
-_SHARE_FOR_SAVING = 0.001
+# A slow disk or a remote folder gets its report less often, and so does a run that has nothing to report.
+_SHARE_WITH_FINDINGS, _SHARE_WITHOUT = 0.001, 0.0003
 _NEVER = 2**62
 _STEP = "watching a batch"
 
@@ -61,7 +61,7 @@ class Session:
         self._may_log_from = 0
         self._wants_exchange: Callable[[], bool] = bool
         self._validated_in_epoch = False
-        self._save_due = self._clock.now()
+        self._save_due, self._last_save_took = self._clock.now(), 0.0
         # At once, so that an earlier run's report cannot pass for this one's.
         self._save_unfinished()
 
@@ -173,8 +173,10 @@ class Session:
         if self._ranks.speaks and self._loop.store is not None:
             self._publisher.write(self._report_with_last_news(), self._ranks.rank)
         end = self._clock.now()
-        wait = max(_SECONDS_PER_SAVE, (end - start) / _SHARE_FOR_SAVING) if self.batches else _SECONDS_TO_FIRST_SAVE
-        self._save_due = end + wait
+        # One slow save, such as the one that also draws a picture, does not put the next one off.
+        cost, self._last_save_took = min(end - start, self._last_save_took), end - start
+        wait = max(_SECONDS_PER_SAVE, cost / (_SHARE_WITH_FINDINGS if self.report.findings else _SHARE_WITHOUT))
+        self._save_due = end + (wait if self.batches else _SECONDS_TO_FIRST_SAVE)
 
     def _has_news(self) -> bool:
         return self._engine is not None and self._engine.findings.has_news
