@@ -133,17 +133,19 @@ def test_predictions_that_lightning_keeps_are_no_leak():
 
 @pytest.mark.parametrize(("base", "verdict"), [(Hoarder, "Memory had been growing"), (Job, "one step was too large")])
 def test_an_out_of_memory_error_is_explained_and_goes_on_unchanged(base, verdict, caplog):
-    error = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes")
+    raised = []
 
     class Dies(base):
         def through(self, hidden):
             if self.batches_seen == 40:
+                error = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes")
+                raised.append(id(error))  # The error itself would be a holder of its frames.
                 raise error
             return hidden
 
     with pytest.raises(RuntimeError) as caught:
         watch(Dies(), patience=100)
-    assert caught.value is error
+    assert raised == [id(caught.value)]
     report = Report.load("gradleak/report.json")
     assert verdict in str(report)
     assert verdict in caplog.text

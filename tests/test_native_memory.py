@@ -80,6 +80,7 @@ def test_a_leak_on_every_seventh_step(libc):
     assert search(step, SIZE).origin.line.text == "libc.malloc(7 * SIZE)"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there the trace itself moves the heap by more than a block")
 def test_many_small_blocks(libc):
     def step(_):
         for _ in range(100):

@@ -210,6 +210,7 @@ def test_a_request_that_has_nothing_to_do_with_the_model_gets_no_made_up_remedy(
     assert "What would help" not in text_of(report)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="this torch crashes there by itself")
 def test_it_works_with_the_last_page_taken():
     model, kept = Model(), []
     with room_of(40), contextlib.suppress(MemoryError, RuntimeError), Watcher() as watcher:

@@ -75,6 +75,12 @@ class HeapRecorder:
     def line_ended(self, frame: FrameType | None) -> None:
         if self._quickest > _SLOW_SECONDS and self._seconds and self._is_in_library(frame):
             return  # It counts for the user's calling line, which saves most of the readings.
+        if self._note_change(frame) and self._quickest <= _SLOW_SECONDS:
+            # The notes have taken memory too. Their temporaries are gone by now, and so count for no line.
+            self._heap, self._python = self._read_heap() or 0, self.python.read()
+
+    def _note_change(self, frame: FrameType | None) -> bool:
+        """Returns whether the heap has changed."""
         start = self._clock.cpu()
         heap, python = self._read_heap() or 0, self.python.read()
         self._spend(self._clock.cpu() - start)
@@ -84,16 +90,14 @@ class HeapRecorder:
         is_doubtful, self._has_waited = next_node != self._next_node or self._has_waited, False
         self._heap, self._python, self._next_node = heap, python, next_node
         if not change:
-            return
+            return False
         # Python's small objects are not in the heap, so they can account for no more than its change.
         change -= sorted((0, pythons, change))[1]
         if abs(change) >= _LEAST_TENSOR:
             change -= self._tensors_change(change)
         if frame is not None:
             self.changes.add(self.tracer.lines(frame), frame.f_code, change, is_doubtful)
-        if self._quickest <= _SLOW_SECONDS:
-            # These notes have taken memory too.
-            self._heap, self._python = self._read_heap() or 0, self.python.read()
+        return True
 
     def _is_in_library(self, frame: FrameType | None) -> bool:
         innermost = next(self.tracer.stack(frame), None)

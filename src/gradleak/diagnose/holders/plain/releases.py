@@ -52,7 +52,9 @@ class Releases:
                 containers, leads_to_holder = 0, False
             elif not place.is_item and (place.parent or containers or index == 0):
                 raise Doubt("the code has no name for it")
-        self._check_reflection()
+        # No attribute leads to a local variable, or to the items in it.
+        if type(self._path[-1].scope) is not types.CodeType or not all(one.is_item for one in self._path[:-1]):
+            self._check_reflection()
         if self._is_chain and (cuts := self._source.uses("detach_")):
             raise self._source.doubt(cuts[0], _MAY_RELEASE)
 
