@@ -14,6 +14,9 @@ _MARGIN, _ROW, _BAR = 6, 26, 7
 _LONGEST_LABEL = 40
 _INK = "#1d2330"
 
+# The first save would import Pillow's formats, which in the middle of a run looks like growth and costs a census.
+Image.preinit()
+
 
 def picture_of(charts: Sequence[BarChart]) -> Image.Image:
     font, heading = ImageFont.load_default(12), ImageFont.load_default(15)
