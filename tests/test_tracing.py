@@ -176,7 +176,8 @@ def test_a_store_in_another_thread_is_only_probable():
     assert f"probably {finding.location}" in str(finding)
 
 
-def test_coverage_keeps_working_and_the_line_is_probable():
+def test_coverage_keeps_working_and_the_line_is_probable(monkeypatch):
+    monkeypatch.setenv("COVERAGE_CORE", "ctrace")  # From Python 3.14, its default leaves the trace function free.
     pytest.importorskip("coverage")
     script = """
 import coverage

@@ -225,7 +225,8 @@ def edges(obj: Any, shape: Shape) -> list[Edge]:
         found += function_edges(obj)
     elif category is Category.ARRAY:
         found += _array_edges(obj)
-    elif category is Category.OBJECT and shape.is_native:
+    elif category is Category.OBJECT and shape.is_native and not issubclass(type(obj), io.BytesIO):
+        # A BytesIO counts its buffer in its own size, and Python 3.14 would show that a second time.
         held = [one for one in gc.get_referents(obj) if one is not own and not is_namespace(one)]
         found += [(Link.HIDDEN, None, one) for one in held] if len(held) < 64 else [(Link.HIDDEN, None, held)]
     return found

@@ -49,6 +49,8 @@ def climb(start: weakref.ref[Tensor], seen: Container[int], clock: Clock) -> Cli
         if holders and not is_cycle:
             path.append(holders[0])
         del holders
-    function = objects.plain_function(path[-1]) if reached_top else None
+    # C code may keep a callback in a tuple with its arguments.
+    last = path[-2:] if type(path[-1]) is tuple else path[-1:]
+    function = objects.plain_function(last[0]) if reached_top else None
     names = tuple(objects.name_of(type(one)) for one in path[1:])
     return Climb(names, is_cycle, reached_top, function.__name__ if function else None)
