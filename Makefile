@@ -22,7 +22,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About five minutes.
+# Five minutes on a fast machine, and three times that on a slow one.
 bench-quick: $(READY)
 	$(BIN)/python -m benchmarks.overhead transformer linear --rounds 3 --callbacks LeakMonitor $(ARGS)
 
