@@ -53,7 +53,9 @@ class NativeSearch:
 
     def ask(self, rate: float, step: int, is_mapped: bool = False) -> None:
         """Look for a leak of `rate` bytes a step, from the next step on. One that `is_mapped` is not in the heap."""
-        is_new = not self._rate / 2 < rate < 2 * self._rate
+        # An early rate may include start-up, so a line in doubt is tried again once the rate is known better.
+        factor = 1.15 if self.found and not self.found.origin.is_certain else 2
+        is_new = not self._rate / factor < rate < factor * self._rate
         if not self.is_busy and self._tries < _MOST_TRIES and (is_new or (not self.found and step >= self._next_try)):
             self._rate, self._tries, self._next_try, self.found = rate, self._tries + 1, 4 * step, None
             self._is_mapped = is_mapped
