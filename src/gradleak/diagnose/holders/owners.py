@@ -82,8 +82,8 @@ def _standard_library_advice(holder: Holder) -> Advice | None:
     if any(issubclass(kind, (queue.Queue, queue.SimpleQueue)) for kind in kinds):
         return (
             "More is put in than is taken out.",
-            "check that its consumer is running. If that is only slow, make it a queue.Queue(maxsize=...), "
-            "whose put() waits.",
+            "take out what you put in, and check that its consumer is running. If that is only slow, make it a "
+            "queue.Queue(maxsize=...), whose put() waits.",
         )
     if holder.places[0].obj is vars(weakref.finalize)["_registry"]:
         return (
