@@ -100,7 +100,9 @@ class Unexplained:
     ) -> Finding:
         """Naming a cause may search the whole heap, so that is done again only when the rate has changed."""
         has_new_line = self._native is not None and self._native.found != self._line and measure in NATIVE_MEASURES
-        if earlier is None or has_new_line or not 0.8 < growth.rate / earlier.bytes_per_step < 1.25:
+        # With no tensors to search for, describing native memory anew costs nothing.
+        factor = 1.05 if measure in NATIVE_MEASURES and not self._search.orphans.growing() else 1.25
+        if earlier is None or has_new_line or not 1 / factor < growth.rate / earlier.bytes_per_step < factor:
             return self.describe(measure, growth, census, review)
         return replace(earlier, bytes_so_far=growth.total)
 
