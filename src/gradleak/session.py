@@ -25,10 +25,11 @@ from gradleak.report.report import Report
 from gradleak.report.rows import PendingRows, worst_rows
 
 BATCHES_PER_EXCHANGE = 10
-_SECONDS_TO_FIRST_SAVE = 1.0
+# The first save draws a picture, and what that leaves on the heap would look like growth after the first census.
+_SECONDS_TO_FIRST_SAVE, _BATCHES_TO_FIRST_SAVE = 1.0, 3
 _SECONDS_PER_SAVE = 5.0
 # A slow disk or a remote folder gets its report less often, and so does a run that has nothing to report.
-_SHARE_WITH_FINDINGS, _SHARE_WITHOUT = 0.001, 0.0003
+_SHARE_WITH_FINDINGS, _SHARE_WITHOUT = 0.001, 0.0001
 _NEVER = 2**62
 _STEP = "watching a batch"
 
@@ -164,7 +165,7 @@ class Session:
         sample = engine.step(batch, self._position, is_logged)
         if is_logged:
             self._rows.add(self.batches, sample)
-        if self._clock.now() >= self._save_due:
+        if self._clock.now() >= self._save_due or self.batches == _BATCHES_TO_FIRST_SAVE:
             self._save_unfinished()
 
     def _save_unfinished(self) -> None:

@@ -13,8 +13,9 @@ from gradleak.clock import Clock
 from gradleak.measure.pacing import Paced
 
 # A writable shared mapping that no lasting file backs. A data set that is mapped from /dev/shm is no leak.
+# It starts with a newline, which is found much faster than `^`.
 _MAPPING = re.compile(
-    rb"^(\w+)-(\w+) rw.s .* (/dev/shm/(?:torch_|psm_|.* \(deleted\)$)|/dev/zero|/memfd:|/SYSV)", re.MULTILINE
+    rb"\n(\w+)-(\w+) rw.s .* (/dev/shm/(?:torch_|psm_|.* \(deleted\)$)|/dev/zero|/memfd:|/SYSV)", re.MULTILINE
 )
 _LEAST_CHANGE = 4 * 1024**2
 _READINGS_PER_DOUBLING = 64
@@ -30,7 +31,7 @@ class Shared(NamedTuple):
 def read_shared(maps: Path = Path("/proc/self/maps")) -> Shared:
     """By the size of the mappings: a worker's tensor takes memory even if this process never touches it."""
     try:
-        mappings = _MAPPING.findall(maps.read_bytes())
+        mappings = _MAPPING.findall(b"\n" + maps.read_bytes())
     except OSError:
         mappings = []
     pinned = _pinned_bytes()

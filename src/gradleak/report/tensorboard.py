@@ -74,7 +74,7 @@ class TensorBoardCharts:
             image.colorspace, image.encoded_image_string = 3, png.getvalue()
             torch_private.event_writer(self._writer).add_summary(summary, step)
         elif hasattr(self._writer, "add_image"):
-            self._writer.add_image(tag, np.asarray(picture), step, dataformats="HWC")
+            self._writer.add_image(tag, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
 
     def text(self, diagnosis: str, step: int) -> None:
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as a fence could be ended.

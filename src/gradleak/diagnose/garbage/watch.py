@@ -29,6 +29,8 @@ class GarbageWatch:
         self._count = self._gained = self._rises = self._began = self._due = self._looks_at_peaks = 0
         self._higher_peak = float("inf")
         self._is_told = False
+        self._count_without_garbage: int | None = None
+        """Logging lifts the count to the same figure again and again, and one look at that is enough."""
 
     def see(self, step: int, count: int) -> bool:
         """In constant time. Returns whether to call `attend`."""
@@ -39,12 +41,14 @@ class GarbageWatch:
             self._began = self._began or step
             self._gained, self._rises = self._gained + gain, self._rises + 1
         is_peak = count >= self._higher_peak and self._looks_at_peaks < _MOST_LOOKS_AT_PEAKS
-        return gain > 0 and (is_peak or (self._rises >= _RISES and step >= self._due))
+        is_due = self._rises >= _RISES and step >= self._due and count != self._count_without_garbage
+        return gain > 0 and (is_peak or is_due)
 
     def attend(self, step: int) -> Finding | None:
         """Returns the finding when the collector has just freed a new highest peak of it."""
         garbage, tensors = young_garbage()
         device, size = _pinned(tensors)
+        self._count_without_garbage = None if size else self._count
         height = self.finding.bytes_so_far if self.finding else 0
         if self.finding is not None and not self._is_told and size < height:
             self._is_told = True
