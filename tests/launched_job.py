@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -109,6 +110,9 @@ def hoards_when_spawned():
 def train_rank(rank, is_in_step):
     dist.init_process_group("gloo", init_method=Path("rendezvous").resolve().as_uri(), rank=rank, world_size=2)
     model, steps = new_model(), 0
+    # Out of step, rank 0 takes its first step only when rank 1 has halted.
+    while rank == 0 and not (is_in_step or Path("steps-1").exists()):
+        time.sleep(0.01)
     try:
         for steps in range(1, 101):
             (Gate.apply if rank == 1 else torch.tanh)(model(torch.ones(32, 16))).sum().backward()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradleak.diagnose.between_runs.watch import BetweenRuns
 from gradleak.faults import Faults
+from gradleak.integrations.launcher.group_halt import GroupHalt
 from gradleak.integrations.launcher.relay import Relay
 from gradleak.integrations.launcher.settings import Settings
 from gradleak.loop import Loop
@@ -21,8 +22,8 @@ _between_runs = BetweenRuns()
 
 
 class WatchedLoop(Loop):
-    group: str | None = None
-    """Names the ranks that train together, if their sessions make no collectives."""
+    group: GroupHalt | None = None
+    """The ranks that train together, if their sessions make no collectives."""
     has_any_started = False
     """Whether this process has had a session."""
     _relay: Relay | None = None

@@ -86,7 +86,7 @@ class Collector:
                 # A sweep may since have started another group of the same name.
                 halt_time, _ = self._versions[name]
                 unfinished = [part.origin for part in self._parts.values() if not part.report.finished]
-                waiting |= {one.pid for one in unfinished if one.group == group and one.started < halt_time}
+                waiting |= {one.pid for one in unfinished if one.group == group and one.process_started < halt_time}
         return waiting
 
     def end(self, report: Report, about_the_end: Sequence[str]) -> None:

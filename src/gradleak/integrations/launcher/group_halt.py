@@ -21,7 +21,7 @@ class GroupHalt:
     def __init__(self, scratch: str, process_started: int) -> None:
         self.name = os.environ.get("MASTER_PORT", "default").replace(os.sep, "-")
         self._path = os.path.join(scratch, f"halt-{self.name}.json")
-        self._process_started = process_started
+        self.process_started = process_started
 
     @classmethod
     def of_this_process(cls, scratch: str, process_started: int) -> GroupHalt | None:
@@ -44,4 +44,4 @@ class GroupHalt:
         with open(self._path, "rb") as file:
             posted = json.load(file)
         # A sweep may start a new group on the same port.
-        return int(posted["halt_at"]) if posted["posted"] > self._process_started else None
+        return int(posted["halt_at"]) if posted["posted"] > self.process_started else None

@@ -19,6 +19,8 @@ class Origin:
     rank: int
     group: str | None
     """Names the ranks that train together, where their sessions make no collectives."""
+    process_started: int
+    """Of a rank in such a group, and else 0."""
     is_training: bool
     is_quiet: bool
     """False for a monitor that the script made itself, which prints its own findings."""

@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+from gradleak.integrations.launcher.group_halt import GroupHalt
 from gradleak.integrations.launcher.parts import Origin, Part
 from gradleak.integrations.launcher.settings import Settings
 from gradleak.loop import Loop
@@ -22,7 +23,7 @@ _FLUSH_SECONDS = 5
 class Relay(Store):
     """Takes the place of a loop's store."""
 
-    def __init__(self, settings: Settings, loop: Loop, is_automatic: bool, group: str | None = None) -> None:
+    def __init__(self, settings: Settings, loop: Loop, is_automatic: bool, group: GroupHalt | None = None) -> None:
         # A monitor that the script made itself goes on writing where it would have.
         own = None if is_automatic else loop.store
         super().__init__(own.folder if own else settings.folder)
@@ -34,7 +35,8 @@ class Relay(Store):
         loop.log_every = loop.log_every or _LOG_EVERY
 
     def write(self, report: Report, stem: str = "report") -> str:
-        origin = Origin(os.getpid(), self._started, self._ranks.rank, self._group, self._is_training, self._is_quiet)
+        group, since = (self._group.name, self._group.process_started) if self._group else (None, 0)
+        origin = Origin(os.getpid(), self._started, self._ranks.rank, group, since, self._is_training, self._is_quiet)
         # The command has ended if the folder is gone, and the target left this process running.
         if os.path.isdir(self._settings.scratch):
             Part(origin, report).save(self._settings.scratch)

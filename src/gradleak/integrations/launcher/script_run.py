@@ -33,7 +33,7 @@ class ScriptRun:
         self._group = (
             GroupHalt.of_this_process(settings.scratch, process_started) if options.on_leak != "warn" else None
         )
-        self._loop = _ScriptLoop(phase, self._group.name if self._group else None)
+        self._loop = _ScriptLoop(phase, self._group)
         # There is no Trainer to stop.
         options = replace(options, on_leak="raise") if options.on_leak == "stop" else options
         self._session = self._loop.start(options, self._faults, is_automatic=True)
@@ -112,7 +112,7 @@ class ScriptRun:
 
 
 class _ScriptLoop(WatchedLoop):
-    def __init__(self, phase: str, group: str | None) -> None:
+    def __init__(self, phase: str, group: GroupHalt | None) -> None:
         self.phase, self.group, self.ranks = phase, group, OwnRank()
         self.updates = 0
         self.failed_locals: dict[str, object] = {}
