@@ -9,7 +9,9 @@ CUDA_VENV ?= .venv-cuda
 demo: $(READY)
 	$(BIN)/gradleak demo
 
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' processes would compile the source again.
 test: $(READY)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 # On a real card if there is one, and else on the stand-in. The first run downloads several GB.

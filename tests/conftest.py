@@ -14,8 +14,12 @@ from gradleak.heap import library_globals
 
 TEST_MODULES = {path.stem for path in (ROOT / "tests").glob("*.py")} - {"conftest", "support"}
 
-# No job leaks into these, and they would triple each look through the libraries' globals.
-library_globals._BOOKKEEPING |= {"_pytest", "hypothesis", "mpmath", "playwright", "scipy", "sympy", "transformers"}
+# No job leaks into these, and they would make each look through the libraries' globals four times as long.
+library_globals._BOOKKEEPING += (
+    *("_pytest", "hypothesis", "playwright", "accelerate", "huggingface_hub", "transformers", "pytorch_lightning"),
+    *("google", "mpmath", "numpy", "pandas", "pygments", "pynvml", "rich", "scipy", "sklearn", "sympy", "tensorboard"),
+    *("torch._", "torch.ao", "torch.distribut", "torch.fx", "torch.jit", "torch.onnx", "torch.overrides", "torchgen"),
+)
 
 torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):

@@ -9,7 +9,7 @@ import torch
 from support import Job, only, run_forked, watch
 from torch.utils.data import DataLoader, IterableDataset
 
-LIMIT = 90
+LIMIT = 40
 
 
 class Meter:
@@ -44,7 +44,7 @@ class FirstSteps(Job):
 
 class FirstEpochs(Job):
     def after(self, loss, hidden):
-        if self.current_epoch >= 4:
+        if self.current_epoch >= 2:
             self.log("late_loss", loss)
         else:
             self.kept.append(loss)
@@ -688,8 +688,8 @@ PLAIN = [ReadIntoItsNamesake, StackedIntoItsNamesake]
 
 @pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
-    """Its bound is at step 90, and a plain holder would be halted at step 27."""
-    assert not watch(job(), 125, on_leak="raise").findings
+    """Its bound is at step 40 or 50, and a plain holder would be halted at step 27."""
+    assert not watch(job(), 75, on_leak="raise").findings
 
 
 @pytest.mark.parametrize("job", UNBOUNDED)

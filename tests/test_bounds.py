@@ -8,30 +8,31 @@ from support import run_script
 
 from gradleak import inspect_graph
 
+# Freeing 50,000 nodes that Python has touched overflows a stack of 8 MiB.
 CHAINS = {
     "one step": """
 with Watcher() as watcher:
     total = weight
-    for _ in range(1_000_000):
-        total = total + 1
+    for _ in range(200_000):
+        total = -total
     watcher.step(total)
     assert inspect_graph(total).is_lower_bound
 """,
     "a running total": """
 with Watcher(patience=20, writer=SummaryWriter("logs"), log_every_n_steps=1) as watcher:
     total = weight
-    for _ in range(2_000):
+    for _ in range(300):
         for _ in range(500):
-            total = total + 1
+            total = -total
         watcher.step(total)
 assert [one.culprit for one in watcher.report.findings] == ["total"], watcher.report
 """,
     "a leak that starts past the cap": """
 with Watcher(patience=20) as watcher:
     total = weight
-    for _ in range(40):
-        for _ in range(25_000):
-            total = total + 1
+    for _ in range(30):
+        for _ in range(12_000):
+            total = -total
         watcher.step(total)
 assert [one.culprit for one in watcher.report.findings] == ["total"], watcher.report
 """,

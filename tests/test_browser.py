@@ -22,10 +22,12 @@ playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def demo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("demo")
-    assert main(["demo", "--dir", str(folder)]) == 0
+    """Each test has its own process, so they share the demo through its files."""
+    folder = tmp_path_factory.getbasetemp() / "demo"
+    if not folder.exists():
+        assert main(["demo", "--dir", str(folder)]) == 0
     return folder
 
 

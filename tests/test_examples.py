@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -38,8 +39,10 @@ def test_the_autograd_page_shows_what_its_examples_print(number, capsys):
 
 
 @pytest.mark.download
-def test_fine_tuning_distilgpt2_healthy_and_leaky():
+def test_fine_tuning_distilgpt2_healthy_and_leaky(monkeypatch):
     pytest.importorskip("transformers")
+    if torch.__version__ >= "2.4":  # The same update, in a fifth of the time.
+        monkeypatch.setattr(torch.optim, "AdamW", partial(torch.optim.AdamW, fused=True))
     from examples import finetune_gpt2
 
     assert not finetune_gpt2.main(["--steps", "5"]).findings

@@ -100,15 +100,14 @@ class Sampler:
         levels, self._levels = self._levels, list(map(sample.get, _LEVELS))
         was_steady = is_quiet and self._batches - self._repeated_at <= _SHORT_UPSET
         graph, functions = self.graph, self._functions
-        if not (was_steady or counts == self._counts) or self.wants_loss or self._faults.has_any:
-            return
-        if self._threads.is_busy:
+        if not (was_steady or counts == self._counts) or self._threads.is_busy or self._faults.has_any:
             return
         is_steady = was_steady or (is_quiet and levels == self._levels)
         longest = min(longest, self.memory.longest_gap(is_steady) - 1, STEPS_PER_SWEEP)
         if not is_steady:
             longest = min(longest, self._batch_size_due - self._batches - 1)
-        if longest <= 0 or graph is None or functions is None:
+        # A walk that is only overdue does not count: it ends the fast path itself, and a loop may have no loss.
+        if longest <= 0 or graph is None or functions is None or graph.wants_loss:
             return
         readings = [(tensor_count, sample["tensors"]), graph.reading_for(sample["stale_nodes"])]
         self.fast_path = FastPath(

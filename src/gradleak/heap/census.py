@@ -157,12 +157,24 @@ class Census:
             for name, value in list(variables.items()):
                 if type(name) is not str or (name.startswith("__") and type(value) is not types.FunctionType):
                     continue
-                if issubclass(type(value), type):
+                if type(value) is types.FunctionType:
+                    # Most functions have nothing that could hold anything, and need no path.
+                    if self._meet(value) and objects.holds_anything(value):
+                        self._add_root(prefix + name, value, self._queue, scope)
+                elif issubclass(type(value), type):
                     self.is_owned(value)
                 elif type(value) in (staticmethod, classmethod):
                     self._add_root(prefix + name, value.__func__, self._queue)
-                elif type(value) is not types.FunctionType or self._user_code.owns_function(value):
+                elif type(value) is not types.ModuleType:
                     self._add_root(prefix + name, value, self._queue, scope)
+
+    def _meet(self, function: types.FunctionType) -> bool:
+        """Whether the function is the user's. If so, its code is noted and its globals join the search."""
+        if is_owned := self._user_code.owns_function(function):
+            self.code[id(function.__code__)] = function.__code__
+            if id(function.__globals__) not in self.namespaces:
+                self._globals.append(function.__globals__)
+        return is_owned
 
     def is_owned(self, kind: type) -> bool:
         """Whether the class is the user's. The first time, its attributes join the search."""
@@ -217,10 +229,8 @@ class Census:
             found += objects.item_edges(obj, shape, _NAMED_ITEMS)
             place.items = objects.length(obj, shape)
             place.newest = found[-1][2] if found else None
-        elif shape.category is Category.FUNCTION and self._user_code.owns_function(obj):
-            self.code[id(obj.__code__)] = obj.__code__
-            if id(obj.__globals__) not in self.namespaces:
-                self._globals.append(obj.__globals__)
+        elif shape.category is Category.FUNCTION:
+            self._meet(obj)
         seen, places = self.sizer.seen, self.places
         children = []
         for edge in found:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 import logging
 import operator
@@ -20,7 +21,7 @@ _PLAIN = SCALARS | set(map(id, (types.FunctionType, types.BuiltinFunctionType, t
 _SHORTEST = 3
 _MOST_FOLLOWED = 16
 # These grow when code is imported or read, which the diagnosis itself does.
-_BOOKKEEPING = frozenset({"sys", "linecache", "gradleak", "importlib", "_frozen_importlib"})
+_BOOKKEEPING: tuple[str, ...] = ("sys.", "linecache.", "gradleak.", "importlib.", "_frozen_importlib.")
 
 _Address = tuple[str, ...]
 """A module, one of its globals, and perhaps an attribute of that."""
@@ -65,7 +66,7 @@ class LibraryGlobals:
         measurers = _measurers()
         shapes, opened = Shapes(), set()
         for module_name, module in list(sys.modules.items()):
-            if module_name.partition(".")[0] in _BOOKKEEPING or self._user_code.owns_module(module_name):
+            if f"{module_name}.".startswith(_BOOKKEEPING) or self._user_code.owns_module(module_name):
                 continue
             variables = dict(globals_of(module))
             is_plain = map(_PLAIN.__contains__, map(id, map(type, variables.values())))
@@ -91,7 +92,14 @@ def log_handlers() -> dict[str, object]:
         logging.root,
         *(one for one in list(logging.root.manager.loggerDict.values()) if type(one) is logging.Logger),
     ]
-    return {f"logging.getLogger({one.name!r}).handlers": one.handlers for one in loggers if one.handlers}
+    return {f"logging.getLogger({one.name!r}).handlers": one.handlers for one in loggers if _may_grow(one.handlers)}
+
+
+def _may_grow(handlers: list[logging.Handler]) -> bool:
+    """torch has some fifty loggers, each with one handler that only prints."""
+    if len(handlers) == 1 and type(handlers[0]) is logging.StreamHandler:
+        return not issubclass(type(handlers[0].stream), io.TextIOWrapper)
+    return bool(handlers)
 
 
 def _measurers() -> dict[int, Callable[[Any], int]]:

@@ -96,6 +96,8 @@ def member(kind: type, name: str | None) -> Any:
 
 def plain_function(member: Any) -> types.FunctionType | None:
     """The function under a static or bound method, a partial, a property and decorators."""
+    if type(member) is types.FunctionType and not member.__dict__:
+        return member
     for _ in range(_MOST_WRAPPERS):
         if type(member) in (staticmethod, classmethod, types.MethodType):
             member = member.__func__
@@ -242,6 +244,10 @@ def _array_edges(array: Any) -> Iterator[Edge]:
     yield Link.HIDDEN, None, field["base"].__get__(array)
     if field["dtype"].__get__(array).kind == "O":
         yield Link.HIDDEN, None, list(islice(field["flat"].__get__(array), _MOST_ATTRIBUTES))
+
+
+def holds_anything(function: types.FunctionType) -> bool:
+    return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__)
 
 
 def function_edges(function: types.FunctionType) -> Iterator[Edge]:

@@ -125,7 +125,7 @@ class Memory:
         """Counting Python's blocks is the dearest sensor, so it is read often only while it climbs."""
         sample, earlier = self._last_python
         self._python_climbs = level - earlier > _CLIMBING_RATE * (self._samples - sample)
-        self._python.longest_cheap_wait = self._wait if self._python_climbs else self._longest_rest(5 * self._wait)
+        self._python.longest_cheap_wait = self._wait if self._python_climbs else 2 * self._longest_rest(5 * self._wait)
         self._last_python = self._samples, level
 
     def _longest_rest(self, least: int) -> int:
