@@ -4,36 +4,47 @@ import os
 import re
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
-import torch
-import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
-from support import ROOT, Cyclic, watch
 
-from gradleak.heap import library_globals
-
-TEST_MODULES = {path.stem for path in (ROOT / "tests").glob("*.py")} - {"conftest", "support"}
-
+ROOT = Path(__file__).parent.parent
+TEST_MODULES = {path.stem for path in (ROOT / "tests").glob("*.py")} - {"conftest", "memoised", "support"}
 # No job leaks into these, and they would make each look through the libraries' globals four times as long.
-library_globals._BOOKKEEPING += (
+NOT_SEARCHED = (
     *("_pytest", "hypothesis", "playwright", "accelerate", "huggingface_hub", "transformers", "pytorch_lightning"),
     *("google", "mpmath", "numpy", "pandas", "pygments", "pynvml", "rich", "scipy", "sklearn", "sympy", "tensorboard"),
     *("torch._", "torch.ao", "torch.distribut", "torch.fx", "torch.jit", "torch.onnx", "torch.overrides", "torchgen"),
 )
 
-torch.set_num_threads(1)
-for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
-    logging.getLogger(name).setLevel(logging.ERROR)
 
-
-def pytest_configure(config):
-    """The monitor reads the whole process, so each test gets one with no heap, garbage or leak from the others."""
-    config.option.forked |= sys.platform == "linux" and not torch.cuda.is_available() and not config.option.usepdb
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The collector would take a fifth of the time of the imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_collection_finish(session):
-    """Do once what each test's process would do again: the lazy imports of a first fit, and searching the libraries."""
-    if session.config.option.forked:
+    """The imports are here, as xdist's controller does not collect, and its workers wait for it."""
+    import torch
+    import torch._dynamo  # Every optimizer imports it, which is too slow to repeat in each test's process.
+    from support import Cyclic, watch
+
+    from gradleak.heap import library_globals
+
+    library_globals._BOOKKEEPING += NOT_SEARCHED
+    torch.set_num_threads(1)
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # The monitor reads the whole process, so each test gets one with no heap, garbage or leak from the others.
+    option = session.config.option
+    option.forked |= sys.platform == "linux" and not torch.cuda.is_available() and not option.usepdb
+    if option.forked:
+        # Do once what each test's process would do again: the lazy imports of a first fit, and searching the libraries.
         with tempfile.TemporaryDirectory() as folder:
             watch(Cyclic(fixed=True), 5, {"default_root_dir": folder, "logger": True, "enable_checkpointing": True})
         gc.collect()

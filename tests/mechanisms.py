@@ -12,6 +12,7 @@ import lightning as L
 import numpy as np
 import torch
 import torchmetrics
+from memoised import Memoised
 from support import Job, Validated
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -316,20 +317,6 @@ class Recorder(L.Callback):
 class InACallback(Job):
     def configure_callbacks(self):
         return Recorder()
-
-
-class Memoised(Dataset):
-    def __init__(self, fixed):
-        self.fixed, self.cache = fixed, {}
-
-    def __len__(self):
-        return 10_000
-
-    def __getitem__(self, index):
-        if self.fixed:
-            self.cache.clear()
-        self.cache[index] = torch.ones(32, 16, 16)
-        return self.cache[index][..., 0].clone()
 
 
 @leaks("tensor_growth", "trainer.train_dataloader.dataset.cache", "self.cache[index] =", "clear it")

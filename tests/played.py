@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from unittest import mock
 
 from support import SteadyClock
 
 from gradleak import LeakError
 from gradleak.heap.census import Roots
+from gradleak.heap.library_globals import LibraryGlobals
 from gradleak.loop import Loop
 from gradleak.measure.sensors import Sensors
 from gradleak.options import Options
@@ -57,7 +59,8 @@ class Machine(Loop):
     def play(self, steps, clock=None, **options):
         self.steps = steps
         session = Session(Options(**options), self, sensors=self.sensors(), clock=clock or SteadyClock())
-        with warnings.catch_warnings():
+        # The libraries of the test's own process are no part of a played run.
+        with warnings.catch_warnings(), mock.patch.object(LibraryGlobals, "_containers", return_value=()):
             warnings.simplefilter("ignore")
             try:
                 while self.step < steps and not self.is_stopped:

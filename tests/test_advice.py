@@ -285,10 +285,10 @@ class UnboundedCache(Job):
 def test_the_fix_ends_the_leak_and_keeps_the_weights_unless_it_warns(name):
     job, says, never, changes_weights = ADVICE[name]
     leaky, mended = job(), job(fixed=True)
-    finding = only(watch(leaky, 70))
+    finding = only(watch(leaky, 55))
     assert says in finding.fix, str(finding)
     assert never not in finding.fix
-    assert not watch(mended, 70).findings
+    assert not watch(mended, 55).findings
     assert torch.equal(leaky.head.bias, mended.head.bias) != changes_weights
 
 

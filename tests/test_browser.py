@@ -23,12 +23,9 @@ pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="need
 
 
 @pytest.fixture
-def demo(tmp_path_factory):
-    """Each test has its own process, so they share the demo through its files."""
-    folder = tmp_path_factory.getbasetemp() / "demo"
-    if not folder.exists():
-        assert main(["demo", "--dir", str(folder)]) == 0
-    return folder
+def demo(tmp_path):
+    assert main(["demo", "--dir", str(tmp_path / "demo")]) == 0
+    return tmp_path / "demo"
 
 
 @pytest.fixture
@@ -61,7 +58,13 @@ def photograph(page, name):
         page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
 
 
-def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
+def test_the_demo_in_tensorboard_and_as_a_page(demo, tensorboard, page):
+    """One test, as each has its own process and would run the demo again."""
+    check_that_the_page_draws_its_charts_and_asks_for_nothing(demo, page)
+    check_that_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page)
+
+
+def check_that_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
     for _ in range(100):
         if len(page.request.get(f"{tensorboard}data/plugin/scalars/tags").json()) == 2:
             break
@@ -91,7 +94,7 @@ def test_the_dashboard_shows_both_runs_and_the_diagnosis(tensorboard, page):
     photograph(page, "images")
 
 
-def test_the_html_report_draws_its_charts_and_asks_for_nothing(demo, page):
+def check_that_the_page_draws_its_charts_and_asks_for_nothing(demo, page):
     assert main(["report", str(demo / "leaky/version_0/gradleak/report.json"), "--html", "page.html"]) == 0
     requests = []
     page.on("request", lambda request: requests.append(request.url))

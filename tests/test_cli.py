@@ -152,13 +152,13 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("name", BAD)
-def test_a_bad_file_exits_2_with_a_short_message_that_names_the_cause(name, capsys):
-    content, cause = BAD[name]
-    assert fit(content) == 2
-    message = capsys.readouterr().err.partition("gradleak: error:")[2]
-    assert cause in message
-    assert len(message.splitlines()) <= 4
+def test_a_bad_file_exits_2_with_a_short_message_that_names_the_cause(capsys):
+    """In one process, which imports the examples once."""
+    for name, (content, cause) in BAD.items():
+        assert fit(content) == 2, name
+        message = capsys.readouterr().err.partition("gradleak: error:")[2]
+        assert cause in message, name
+        assert len(message.splitlines()) <= 4, name
 
 
 def test_a_second_monitor_is_pointed_out(caplog):

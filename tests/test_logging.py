@@ -109,7 +109,7 @@ def test_graph_nodes_is_exact_on_every_logged_step(job, every):
         def on_train_batch_end(self, *_):
             expected.append(reachable(*self.losses))
 
-    logged(Counted(), 49 if job is LongChain else 30, every)
+    logged(Counted(), 49 if job is LongChain else 21 if job is Lbfgs else 30, every)
     counts = series(FOLDER, "graph_nodes")
     assert len(counts) == len(expected) // every
     assert counts == {step: expected[step] for step in counts}

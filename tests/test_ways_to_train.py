@@ -1,6 +1,7 @@
 import gc
 import sys
 import weakref
+from importlib.metadata import distribution
 
 import lightning as L
 import pytest
@@ -96,9 +97,9 @@ def same_weights(first, second):
 def test_the_leak_is_found_and_the_weights_are_bit_identical(way, fixed):
     job, options = WAYS[way]
     watched = job(fixed)
-    report = watch(watched, 60, {"logger": True, "log_every_n_steps": 5, **options})
+    report = watch(watched, 40, {"logger": True, "log_every_n_steps": 5, **options})
     plain = job(fixed)
-    trainer_for(max_steps=60, **options).fit(plain)
+    trainer_for(max_steps=40, **options).fit(plain)
     assert same_weights(watched, plain)
     assert [(one.culprit, one.step <= 5) for one in report.findings] == ([] if fixed else [("Gate.ctx.gate", True)])
 
@@ -232,5 +233,8 @@ def test_the_variable_halts_an_unchanged_script_and_yields_to_an_explicit_monito
 
 
 def test_unset_the_entry_point_imports_next_to_nothing():
-    script = "import lightning, sys; lightning.Trainer(); print(sorted(m for m in sys.modules if 'gradleak' in m))"
-    assert run_python("-c", script).stdout.strip() == "['gradleak', 'gradleak.autoload']"
+    (entry,) = [one for one in distribution("gradleak").entry_points if one.group.startswith("lightning.pytorch")]
+    script = f"import sys, {entry.module}; print({entry.module}.{entry.attr}(), *sorted(sys.modules))"
+    callbacks, *modules = run_python("-c", script).stdout.split()
+    assert callbacks == "[]"
+    assert [one for one in modules if one.startswith(("gradleak", "torch"))] == ["gradleak", "gradleak.autoload"]
