@@ -40,6 +40,10 @@ def pytest_collection_finish(session):
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch"):
+            # Or pytest would give each its own handlers, which every census would then weigh.
+            logging.getLogger(name).propagate = True
     # The monitor reads the whole process, so each test gets one with no heap, garbage or leak from the others.
     option = session.config.option
     option.forked |= sys.platform == "linux" and not torch.cuda.is_available() and not option.usepdb

@@ -689,7 +689,7 @@ PLAIN = [ReadIntoItsNamesake, StackedIntoItsNamesake]
 @pytest.mark.parametrize("job", BOUNDED)
 def test_a_bounded_holder_is_not_halted(job):
     """Its bound is at step 40 or 50, and a plain holder would be halted at step 27."""
-    assert not watch(job(), 75, on_leak="raise").findings
+    assert not watch(job(), 70, on_leak="raise").findings
 
 
 @pytest.mark.parametrize("job", UNBOUNDED)
@@ -761,10 +761,10 @@ def test_a_sliding_window_makes_no_chain_of_its_slots_or_of_a_state_that_is_cut(
 
         def after(self, loss, hidden):
             self.recent.append(loss + self.state)
-            if self.batches_seen < 200:
+            if self.batches_seen < length + 60:
                 self.kept.append(hidden.detach())  # Keeps the censuses close together.
 
-    assert not watch(Window(), 320, on_leak="raise").findings
+    assert not watch(Window(), length + 180, on_leak="raise").findings
 
 
 class Average:

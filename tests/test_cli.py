@@ -70,15 +70,14 @@ def test_the_overlay_adds_the_monitor_in_a_users_own_cli():
 @pytest.mark.parametrize(
     "content",
     [
-        LEAKY.encode("utf-8-sig"),
-        LEAKY.encode("utf-16"),
-        LEAKY.encode("utf-16-be"),
+        (LEAKY + "        max_growth: 1e9\n        ignore: pl_module.replay\n        dirpath: null\n").encode(
+            "utf-8-sig"
+        ),
+        (LEAKY + "        max_growth: 512mb\n        ignore: [a, b]\n        repair: FALSE\n").encode("utf-16"),
+        LEAKY.replace("on_leak: stop", "on_leak: raise").encode("utf-16-be"),
         LEAKY.replace("\n", "\r\n"),
-        LEAKY.replace("on_leak: stop", "on_leak: raise"),
-        LEAKY + "        max_growth: 1e9\n        ignore: pl_module.replay\n        dirpath: null\n",
-        LEAKY + "        max_growth: 512mb\n        ignore: [a, b]\n        repair: FALSE\n",
     ],
-    ids=["BOM", "UTF-16", "UTF-16 with no BOM", "CRLF", "raise", "1e9", "sizes and lists"],
+    ids=["BOM, and 1e9", "UTF-16, sizes and lists", "UTF-16 with no BOM, and raise", "CRLF"],
 )
 def test_a_file_as_people_save_it_gives_the_clean_result(content):
     assert fit(content) == 3

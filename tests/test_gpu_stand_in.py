@@ -9,6 +9,7 @@ from support import Job, only, series, watch
 
 from gradleak import session
 from gradleak.engine.step import Engine
+from gradleak.heap.library_globals import LibraryGlobals
 from gradleak.integrations.lightning.loop import TrainerLoop
 from gradleak.measure import gpu
 from gradleak.measure.sensors import Sensors
@@ -28,6 +29,7 @@ class Card:
         allocator.device, allocator._backend, allocator.uuid = self.device, self, lambda: self.uuid
         monkeypatch.setattr(session, "Sensors", partial(Sensors, allocator=lambda _: allocator, started_cards=list))
         monkeypatch.setattr(TrainerLoop, "device", lambda _: self.device)
+        monkeypatch.setattr(LibraryGlobals, "_containers", lambda _: ())  # This card's memory is in none of them.
         return self
 
     def job(self, allocates=0, caches=0):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Cyclic, Gate, needs_saved_tensors, only, watch
+from support import Cyclic, Gate, needs_saved_tensors, only, trainer_for, watch
 from test_function_cycles import (
     UNREPAIRABLE,
     WRAPPERS,
@@ -29,7 +29,7 @@ THROUGH = {
 def test_a_repaired_run_stays_flat_and_learns_the_same(name):
     repaired, plain = job_through(THROUGH[name]), job_through(THROUGH[name])
     report = watch(repaired, 40, repair=True, on_leak="raise")
-    watch(plain, 40)
+    trainer_for(max_steps=40).fit(plain)
     finding = only(report)
     assert (finding.confirmed, finding.repaired, report.halted) == (True, True, False)
     live = report.history["live_functions/" + finding.culprit.partition(".")[0]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections import Counter
 
 from torch import Tensor
 
@@ -25,16 +26,11 @@ def young_garbage() -> tuple[dict[int, object], list[Tensor]]:
         return {}, []
     young.append([])  # It shows how many references the counting itself adds.
     counts = list(map(sys.getrefcount, young))
-    outside = {identity: count - counts[-1] for identity, count in zip(map(id, young), counts)}
-    children = {id(one): [child for child in map(id, gc.get_referents(one)) if child in outside] for one in young}
-    for some in children.values():
-        for child in some:
-            outside[child] -= 1
-    stack = [identity for identity, count in outside.items() if count > 0]
-    alive = set(stack)
-    while stack:
-        unseen = set(children[stack.pop()]) - alive
-        alive |= unseen
-        stack += unseen
-    garbage = {id(one): one for one in young[:-1] if id(one) not in alive}
+    garbage = dict(zip(map(id, young), young[:-1]))
+    inside = Counter(filter(garbage.__contains__, map(id, gc.get_referents(*young))))
+    alive = [one for one, count in zip(young, counts) if count - counts[-1] > inside.get(id(one), 0)]
+    while alive:
+        for identity in map(id, alive):
+            garbage.pop(identity, None)
+        alive = [garbage[identity] for identity in garbage.keys() & map(id, gc.get_referents(*alive))]
     return garbage, of_types(list(garbage.values()), tensor_type_ids())
