@@ -2,6 +2,8 @@ import collections
 import ctypes
 import functools
 import gc
+import io
+import logging
 import re
 import sys
 import time
@@ -50,7 +52,7 @@ from gradleak.diagnose.unexplained.watch import Unexplained
 from gradleak.diagnose.unreachable import native_loops
 from gradleak.diagnose.unreachable.orphans import OrphanGroup, Orphans
 from gradleak.heap.referrers import Climb
-from gradleak.heap.sizes import Size
+from gradleak.heap.sizes import BYTES_PER_TENSOR, Size
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
 # Loops through C++, and plain holders. All others wait for the budget.
@@ -323,9 +325,9 @@ def test_a_leak_that_slows_down_is_still_named():
         def after(self, loss, hidden):
             self.kept.append(hidden.detach()[: 32 if self.batches_seen < 30 else 2].clone())
 
-    finding = only(watch(Slowing(), 400))
+    finding = only(watch(Slowing(), 250))
     assert finding.culprit == "pl_module.kept"
-    assert finding.bytes_per_step == pytest.approx(HIDDEN_BYTES / 16, rel=0.25)
+    assert finding.bytes_per_step == pytest.approx(HIDDEN_BYTES / 16 + BYTES_PER_TENSOR, rel=0.05)
 
 
 class InLibrary(Job):
@@ -495,3 +497,33 @@ def test_garbage_that_is_never_collected_is_named():
     finally:
         gc.enable()
     assert (finding.culprit, finding.confirmed) == ("a Python reference cycle", False)
+
+
+def tally(value):
+    vars(tally).setdefault("values", []).append(value)
+
+
+def test_a_function_that_gets_its_first_attribute_late_is_named():
+    class Tallies(Job):
+        def after(self, loss, hidden):
+            if self.batches_seen >= 12:
+                tally(hidden.detach())
+
+    assert only(watch(Tallies(), 70)).culprit == "test_mechanisms.tally.values"
+
+
+@pytest.mark.parametrize("adds_handlers", [False, True])
+def test_a_logger_that_keeps_its_text_or_gains_handlers_is_named(adds_handlers):
+    class Logs(Job):
+        def after(self, loss, hidden):
+            logger = logging.getLogger("job")
+            logger.propagate = False
+            if adds_handlers:
+                logger.addHandler(logging.StreamHandler())
+                logger.handlers[-1].set_name("x" * 5_000 + str(self.batches_seen))
+            elif not logger.handlers:
+                logger.addHandler(logging.StreamHandler(io.StringIO()))
+            else:
+                logger.error("x" * 5_000)
+
+    assert only(watch(Logs(), 60)).culprit.startswith("logging.getLogger('job').handlers")
