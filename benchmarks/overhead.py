@@ -86,6 +86,8 @@ def fit(job_name, callback_name):
     clock = time_hooks(callback) if callback else [0.0, 0.0]
     steps = SCANNED_STEPS if kind is GcScan else job.steps
     turns = Turns()
+    # The monitor paces itself by the clock, and would take the other processes' turns for slow steps.
+    time.perf_counter = turns.now
 
     def change_turn(*_):
         if job.global_step % job.steps_per_turn == 0:

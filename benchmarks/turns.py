@@ -5,7 +5,7 @@ import os
 import random
 import subprocess
 import sys
-import time
+from time import perf_counter
 
 import torch
 
@@ -27,17 +27,21 @@ class Turns:
     """Counts only the time between being told to go on and handing back."""
 
     def __init__(self):
-        self.seconds, self._start = 0.0, None
+        self.seconds, self._start = 0.0, perf_counter()
+
+    def now(self):
+        """A clock that stands still between turns."""
+        return self.seconds + perf_counter() - self._start
 
     def take(self):
         print("waiting", flush=True)
         sys.stdin.readline()
-        self._start = time.perf_counter()
+        self._start = perf_counter()
 
     def end(self):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - self._start
+        self.seconds += perf_counter() - self._start
 
 
 def run_in_turns(arguments, names):
