@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from time import perf_counter
 
 import lightning as L
 import torch
@@ -59,9 +60,9 @@ def time_hooks(callback):
 
     def timed(hook):
         def call(*args, **kwargs):
-            start = time.perf_counter()
+            start = perf_counter()
             hook(*args, **kwargs)
-            spent = time.perf_counter() - start
+            spent = perf_counter() - start
             clock[0] += spent
             if spent > clock[1]:
                 clock[1] = spent
