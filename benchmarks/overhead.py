@@ -27,6 +27,8 @@ from benchmarks.turns import Turns, keep_to_one_core, run_in_turns, shift_heap
 
 # The scan costs the same on every step, and too much to sit through.
 SCANNED_STEPS = 10
+# The work that a run has only once is done by this step.
+START_UP_STEPS = 8
 
 
 class GcScan(L.Callback):
@@ -86,7 +88,7 @@ def fit(job_name, callback_name):
     callback = kind and kind()
     clock = time_hooks(callback) if callback else [0.0, 0.0]
     steps = SCANNED_STEPS if kind is GcScan else job.steps
-    turns = Turns()
+    turns, start_up = Turns(), [0.0]
     # The monitor paces itself by the clock, and would take the other processes' turns for slow steps.
     time.perf_counter = turns.now
 
@@ -94,6 +96,8 @@ def fit(job_name, callback_name):
         if job.global_step % job.steps_per_turn == 0:
             turns.end()
             turns.take()
+        if job.global_step == START_UP_STEPS:
+            start_up[0] = clock[0]
 
     job.on_train_batch_start = change_turn
     with tempfile.TemporaryDirectory() as folder:
@@ -111,7 +115,14 @@ def fit(job_name, callback_name):
         trainer.fit(job)
         turns.end()
     findings = [finding.culprit for finding in callback.report.findings] if hasattr(callback, "report") else []
-    return {"step": turns.seconds / steps, "hooks": clock[0] / steps, "pause": clock[1], "findings": findings}
+    return {
+        "step": turns.seconds / steps,
+        "hooks": clock[0] / steps,
+        "start-up": start_up[0],
+        "later": (clock[0] - start_up[0]) / (steps - START_UP_STEPS),
+        "pause": clock[1],
+        "findings": findings,
+    }
 
 
 def fit_in_turns(job_name, names):
@@ -138,10 +149,11 @@ def compare(job_name, rounds, names):
         runs["gc scan"] = [fit_in_turns(job_name, ["gc scan"])["gc scan"]]
     for name, results in runs.items():
         step = statistics.median(run["step"] for run in results)
-        cells = [job_name, name, f"{1000 * step:.2f} ms", "", "", "", "", ""]
+        cells = [job_name, name, f"{1000 * step:.2f} ms", "", "", "", "", "", ""]
         if name != "none":
             cells[3:] = (
-                f"{1e6 * statistics.median(run['hooks'] for run in results):,.0f} µs",
+                f"{1e3 * statistics.median(run['start-up'] for run in results):,.0f} ms",
+                f"{1e6 * statistics.median(run['later'] for run in results):,.0f} µs",
                 spread(run["hooks"] / (run["step"] - run["hooks"]) for run in results),
                 spread(run["step"] / plain["step"] - 1 for run, plain in zip(results, runs.get("none", ()))),
                 f"{1000 * max(run['pause'] for run in results):,.0f} ms",
@@ -170,8 +182,8 @@ def main():
     keep_to_one_core()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU, one thread"
     print(f"{device}; torch {torch.__version__}, Lightning {L.__version__}, Python {platform.python_version()}\n")
-    print("| Job | Callback | Step | In hooks | In hooks, of the step | End to end | Longest pause | Findings |")
-    print("|---" * 8 + "|")
+    print("| Job | Callback | Step | Start-up | A later step | In hooks | End to end | Longest pause | Findings |")
+    print("|---" * 9 + "|")
     for name in options.jobs or JOBS:
         if JOBS[name].leaks:
             compare(name, 1, ["none", "LeakMonitor"])  # 10,000 steps are too long to repeat.

@@ -164,7 +164,7 @@ class Session:
     def _take_whole_sample(self, engine: Engine, batch: object, is_logged: bool) -> None:
         sample = engine.step(batch, self._position, is_logged)
         if is_logged:
-            self._rows.add(self.batches, sample)
+            self._rows.add(self.batches, self._position, sample)
         if self._clock.now() >= self._save_due or self.batches == _BATCHES_TO_FIRST_SAVE:
             self._save_unfinished()
 

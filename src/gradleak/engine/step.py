@@ -91,8 +91,10 @@ class Engine:
             if fast_path is None or not fast_path.goes_on():
                 return False
             self.progress.step += 1
-            self.history.add(sample := {**fast_path.sample, "position": position})
-            if fast_path.follow is not None:
+            if fast_path.follow is None:
+                self.history.add(fast_path.sample, position)
+            else:
+                self.history.add(sample := dict(fast_path.sample), position)
                 self._trends.add(self.progress.step, sample)
         except Exception:
             return False  # `step` meets the fault again, and reports it.
@@ -208,8 +210,7 @@ class Engine:
         has_functions = self._charted_functions or sampler.live_functions or (graph and graph.functions_seen)
         if has_functions:
             self._add_function_counts(sample)
-        sample["position"] = position
-        self.history.add(sample)
+        self.history.add(sample, position)
         if graph is not None:
             self._timeline.add(step, graph.boundary)
             if graph.capped and not self._has_met_cap:

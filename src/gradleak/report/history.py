@@ -22,12 +22,15 @@ class _Table:
         self._rows = rows
         self.columns: dict[str, array[float]] = {}
 
-    def put(self, index: int, row: Mapping[str, float]) -> None:
+    def put(self, index: int, row: Mapping[str, float], times: int = 1) -> None:
         columns = self.columns
         if not row.keys() <= columns.keys():
             columns.update({name: array("d", [math.nan]) * self._rows for name in row if name not in columns})
         for name, column in columns.items():
-            column[index] = row.get(name, math.nan)
+            if times == 1:
+                column[index] = row.get(name, math.nan)
+            else:
+                column[index : index + times] = array("d", [row.get(name, math.nan)]) * times
 
     def get(self, index: int) -> dict[str, float]:
         return {name: column[index] for name, column in self.columns.items() if not math.isnan(column[index])}
@@ -38,33 +41,45 @@ class History:
 
     def __init__(self) -> None:
         self._spaced, self._recent = _Table(_HISTORY_ROWS), _Table(_RECENT_ROWS)
-        self._stride = 1
-        self._pending: list[Mapping[str, float]] = []
+        self._positions, self._stride = array("q", [0]) * _RECENT_ROWS, 1
+        self._pending: list[tuple[Mapping[str, float], list[int]]] = []
         self.steps = 0
 
-    def add(self, sample: Mapping[str, float]) -> None:
-        """Samples are worked in by the batch: after a training step, the first touch of anything is slow."""
+    def add(self, sample: Mapping[str, float], position: int) -> None:
+        """Samples are worked in by the batch: after a training step, the first touch of anything is slow.
+
+        A flat run gives the same object again and again. `position` is the step's place on the charts' axis.
+        """
+        pending = self._pending
+        # The rows of one entry never run past the end of a table.
+        if pending and pending[-1][0] is sample and self.steps % _RECENT_ROWS:
+            pending[-1][1].append(position)
+        else:
+            pending.append((sample, [position]))
         self.steps += 1
-        self._pending.append(sample)
-        if len(self._pending) >= _MOST_PENDING:
+        if len(pending) >= _MOST_PENDING:
             self._work_in()
 
     def _work_in(self) -> None:
         pending, self._pending = self._pending, []
-        for index, sample in enumerate(pending, self.steps - len(pending)):
-            self._recent.put(index % _RECENT_ROWS, sample)
-            if index % self._stride == 0:
-                if index == self._stride * _HISTORY_ROWS:
-                    self._stride *= 2
-                    for column in self._spaced.columns.values():
-                        column[: _HISTORY_ROWS // 2] = column[::2]
-                self._spaced.put(index // self._stride, sample)
+        index = self.steps - sum(len(positions) for _, positions in pending)
+        for sample, positions in pending:
+            row, times = index % _RECENT_ROWS, len(positions)
+            self._recent.put(row, sample, times)
+            self._positions[row : row + times] = array("q", positions)
+            if index == self._stride * _HISTORY_ROWS:
+                self._stride *= 2
+                for column in self._spaced.columns.values():
+                    column[: _HISTORY_ROWS // 2] = column[::2]
+            if spaced := range(index, index + times)[-index % self._stride :: self._stride]:
+                self._spaced.put(spaced[0] // self._stride, sample, len(spaced))
+            index += times
 
-    def recent(self, after: int) -> Iterator[dict[str, float]]:
-        """The samples of the steps past `after`, as far back as they are kept."""
+    def recent(self, after: int) -> Iterator[tuple[int, dict[str, float]]]:
+        """The positions and samples of the steps past `after`, as far back as they are kept."""
         self._work_in()
         for index in range(max(after, self.steps - _RECENT_ROWS), self.steps):
-            yield self._recent.get(index % _RECENT_ROWS)
+            yield self._positions[index % _RECENT_ROWS], self._recent.get(index % _RECENT_ROWS)
 
     def columns(self) -> Columns:
         self._work_in()

@@ -16,15 +16,15 @@ class PendingRows:
         self.last_step = 0
         self._history = history
 
-    def add(self, step: int, sample: Mapping[str, float]) -> None:
-        self.waiting[step] = int(sample["position"]), tags.tagged(sample)
+    def add(self, step: int, position: int, sample: Mapping[str, float]) -> None:
+        self.waiting[step] = position, tags.tagged(sample)
         self.last_step = step
 
     def catch_up(self) -> None:
         """Add the steps since the last logged one, so that a run which ends early shows how it got there."""
         samples = list(self._history.recent(after=self.last_step))
-        for step, sample in enumerate(samples, self._history.steps - len(samples) + 1):
-            self.add(step, sample)
+        for step, (position, sample) in enumerate(samples, self._history.steps - len(samples) + 1):
+            self.add(step, position, sample)
 
     def take(self) -> dict[int, Row]:
         rows, self.waiting = self.waiting, {}
