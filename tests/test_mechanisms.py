@@ -500,7 +500,9 @@ def test_garbage_that_is_never_collected_is_named():
 
 
 def tally(value):
-    vars(tally).setdefault("values", []).append(value)
+    if not hasattr(tally, "values"):
+        tally.values = []
+    tally.values.append(value)
 
 
 def test_a_function_that_gets_its_first_attribute_late_is_named():

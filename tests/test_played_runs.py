@@ -80,7 +80,9 @@ def test_the_file_is_unfinished_until_the_end_and_at_most_seconds_old():
     machine.store = Store("out")
     machine.play(400, clock=TenStepsASecond())
     assert not any(report.finished or "no leak found" in str(report) for report in stored.values())
-    assert max(step - report.steps for step, report in stored.items()) <= 80
+    assert max(step - report.steps for step, report in stored.items()) <= 100, (
+        "five seconds, and the wait for a whole sample"
+    )
     assert len({report.steps for report in stored.values()}) <= 9
     assert (Report.load("out/report.json").finished, Report.load("out/report.json").steps) == (True, 400)
 
@@ -99,4 +101,4 @@ def test_one_slow_save_does_not_put_the_next_off():
     machine = Machine()
     machine.store = SlowOnce("out")
     machine.play(400, clock=TenStepsASecond())
-    assert max(later - earlier for earlier, later in zip(saved_at, saved_at[1:])) <= 80
+    assert max(later - earlier for earlier, later in zip(saved_at, saved_at[1:])) <= 100

@@ -139,3 +139,13 @@ def test_the_timeline_knows_each_nodes_step_however_long_the_run():
     for step in range(1, 10_001):
         timeline.add(step, 100 + 7 * step)
     assert [timeline.step_of(number) for number in (99, 100, 106, 107, 35_100, 70_099)] == [0, 1, 1, 2, 5001, 10_000]
+
+
+def test_a_timeline_is_exact_across_a_stretch_of_equal_steps():
+    timeline = Timeline(100)
+    timeline.add(1, 150)
+    timeline.add(41, 150 + 40 * 7)
+    assert [timeline.step_of(number) for number in (99, 149, 150, 156, 157, 429, 430)] == [0, 1, 2, 2, 3, 41, 42]
+    assert timeline.busiest_recent_step() == 50
+    timeline.add(65, 430 + 24 * 3)
+    assert timeline.busiest_recent_step() == 7

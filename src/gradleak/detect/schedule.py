@@ -27,11 +27,12 @@ class Schedule:
         self._gap = self.short_gap if has_suspects else min(2 * self._gap, _LONGEST_GAP * self._patience)
         self.due = step + math.ceil(self._gap)
 
-    def next_look(self, step: int) -> int:
-        """The next step that needs a whole sample, however steady the run is."""
-        is_early = step < 2 * self._patience
-        gap = math.ceil(self._patience / 10) if is_early else self.short_gap
-        return min(self.due, step + gap, step - step % self.short_gap + self.short_gap)
+    def steps_without_a_look(self, step: int, is_steady: bool) -> int:
+        """Until the next whole sample. In a steady run not one page of memory is added, so that can wait longer."""
+        if step < 2 * self._patience:
+            return min(self.due - step, math.ceil(self._patience / 10), self.short_gap - step % self.short_gap) - 1
+        gap = self.short_gap * (2 if is_steady else 1)
+        return min(self.due - step, gap - step % gap) - 1
 
     def hurry(self, step: float) -> None:
         if step < self.due:

@@ -34,5 +34,8 @@ class Timeline:
 
     def busiest_recent_step(self) -> int:
         """The most nodes that one of the last 64 steps made."""
-        ends = self._ends[-65:]
-        return max((after - before for before, after in zip(ends, ends[1:])), default=0)
+        first = max(1, bisect_right(self._steps, self._steps[-1] - 64))
+        steps, ends = self._steps, self._ends
+        return max(
+            ((ends[at] - ends[at - 1]) // (steps[at] - steps[at - 1]) for at in range(first, len(ends))), default=0
+        )

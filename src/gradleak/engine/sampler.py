@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -94,8 +94,10 @@ class Sampler:
                 sample["batch_bytes"] = _batch_bytes(batch)
         return sample
 
-    def start_fast_path(self, sample: dict[str, float], longest: float, is_quiet: bool, follow: Follow) -> None:
-        """Let so many batches repeat `sample`, if they are likely to. Unless all is steady, `follow` gives memory."""
+    def start_fast_path(
+        self, sample: dict[str, float], allowed: Callable[[bool], int], is_quiet: bool, follow: Follow
+    ) -> None:
+        """Let `allowed(is_steady)` batches repeat `sample`, if that is likely. Unless steady, `follow` gives memory."""
         counts, self._counts = self._counts, list(map(sample.get, _COUNTS))
         levels, self._levels = self._levels, list(map(sample.get, _LEVELS))
         was_steady = is_quiet and self._batches - self._repeated_at <= _SHORT_UPSET
@@ -103,7 +105,7 @@ class Sampler:
         if not (was_steady or counts == self._counts) or self._threads.is_busy or self._faults.has_any:
             return
         is_steady = was_steady or (is_quiet and levels == self._levels)
-        longest = min(longest, self.memory.longest_gap(is_steady) - 1, STEPS_PER_SWEEP)
+        longest = min(allowed(is_steady), self.memory.longest_gap(is_steady) - 1, STEPS_PER_SWEEP)
         if not is_steady:
             longest = min(longest, self._batch_size_due - self._batches - 1)
         # A walk that is only overdue does not count: it ends the fast path itself, and a loop may have no loss.

@@ -112,8 +112,8 @@ class Engine:
                 sample = self._step(batch, position, is_logged)
         self._faults.run(_TRACING, self._locator.start)
         if not (self._locator.is_tracing or self._meter.start() or self._cycles.findings or self.reviews.is_exhaustive):
-            longest = self.reviews.schedule.next_look(self.progress.step) - self.progress.step - 1
-            self.sampler.start_fast_path(sample, longest, self.reviews.verdict.is_empty, self._calm_levels)
+            allowed = partial(self.reviews.schedule.steps_without_a_look, self.progress.step)
+            self.sampler.start_fast_path(sample, allowed, self.reviews.verdict.is_empty, self._calm_levels)
         return sample
 
     def _step(self, batch: object, position: int, is_logged: bool) -> dict[str, float]:
@@ -196,9 +196,8 @@ class Engine:
             self.reviews.batches_since += fast_path.batches
             if fast_path.follow is None:
                 self._trends.hold(fast_path.sample, fast_path.batches)
-            began = self.progress.step - fast_path.batches
-            for batches in range(1, fast_path.batches + 1):
-                self._timeline.add(began + batches, fast_path.boundary_after(batches))
+            # Its batches made equally many nodes, so the steps in between are interpolated exactly.
+            self._timeline.add(self.progress.step, fast_path.boundary_after(fast_path.batches))
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
