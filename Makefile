@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Five minutes on a fast machine, and three times that on a slow one.
+# Four minutes on a 2.6 GHz Xeon, and six beside a baseline.
 bench-quick: $(READY)
 	$(BIN)/python -m benchmarks.overhead transformer linear --rounds 3 --callbacks LeakMonitor $(ARGS)
 
