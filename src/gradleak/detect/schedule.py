@@ -29,10 +29,10 @@ class Schedule:
 
     def steps_without_a_look(self, step: int, is_steady: bool) -> int:
         """Until the next whole sample. In a steady run not one page of memory is added, so that can wait longer."""
-        if step < 2 * self._patience:
-            return min(self.due - step, math.ceil(self._patience / 10), self.short_gap - step % self.short_gap) - 1
-        gap = self.short_gap * (2 if is_steady else 1)
-        return min(self.due - step, gap - step % gap) - 1
+        is_early = step < 2 * self._patience
+        period = 2 * self.short_gap if is_steady and not is_early else self.short_gap
+        gap = math.ceil(self._patience / 10) if is_early else period
+        return min(self.due - step, gap, period - step % period) - 1
 
     def hurry(self, step: float) -> None:
         if step < self.due:

@@ -47,8 +47,10 @@ class FastPath:
     def cut(self) -> None:
         self._longest = 0
 
-    def boundary_after(self, batches: int) -> int:
-        return self._start + batches * self._created
+    @property
+    def boundary(self) -> int:
+        """The sequence number of the first node after its batches."""
+        return self._start + self.batches * self._created
 
     def _sensors_agree(self) -> bool:
         for read, figure in self._readings:

@@ -150,7 +150,7 @@ class Sampler:
         if (fast_path := self.fast_path) is not None and self.graph is not None:
             fast_path.cut()
             self._batches = self._sampled_at + fast_path.batches
-            self.graph.skip_to(fast_path.boundary_after(fast_path.batches))
+            self.graph.skip_to(fast_path.boundary)
 
 
 def _batch_bytes(batch: Any, depth: int = 3) -> int:

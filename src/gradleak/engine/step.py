@@ -197,7 +197,7 @@ class Engine:
             if fast_path.follow is None:
                 self._trends.hold(fast_path.sample, fast_path.batches)
             # Its batches made equally many nodes, so the steps in between are interpolated exactly.
-            self._timeline.add(self.progress.step, fast_path.boundary_after(fast_path.batches))
+            self._timeline.add(self.progress.step, fast_path.boundary)
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         progress, sampler, graph = self.progress, self.sampler, self.sampler.graph
