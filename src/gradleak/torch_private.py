@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from gradleak.faults import reraise_if_signal
 
 Node = Any
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 _USED_FOR: dict[str, str] = {}
 """By each name that `check_names` looks for, what is lost without it."""
@@ -70,16 +71,16 @@ _TensorBase: Any = Tensor.__mro__[1]
 requires_grad: Callable[[Tensor], bool] = _TensorBase.requires_grad.__get__
 is_leaf: Callable[[Tensor], bool] = _TensorBase.is_leaf.__get__
 grad_of: Callable[[Tensor], Tensor | None] = _TensorBase.grad.__get__
+base_of: Callable[[Tensor], Tensor | None] = _TensorBase._base.__get__
+hooks_of: Callable[[Tensor], dict[int, Any] | None] = _TensorBase._backward_hooks.__get__
 _grad_fn: Callable[[Tensor], Node] = _TensorBase.grad_fn.__get__
+_layout: Callable[[Tensor], torch.layout] = _TensorBase.layout.__get__
+_is_cpu: Callable[[Tensor], bool] = _TensorBase.is_cpu.__get__
 
 
 def read(tensor: Tensor, name: str) -> Any:
     """A property or method of `tensor` as torch itself defines it."""
     return getattr(_TensorBase, name).__get__(tensor)
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    return _TensorBase._base.__get__(tensor)  # type: ignore[no-any-return]
 
 
 def has_native_owner(tensor: Tensor) -> bool:
@@ -123,10 +124,6 @@ def is_rewritten(code: CodeType) -> bool:
     return code in getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
 
 
-def hooks_of(tensor: Tensor) -> dict[int, Any] | None:
-    return _TensorBase._backward_hooks.__get__(tensor)  # type: ignore[no-any-return]
-
-
 def hooks_ever_registered() -> int:
     return getattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
 
@@ -150,19 +147,19 @@ def node_of(tensor: Tensor) -> Node | None:
     return _grad_fn(tensor) or _grad_fn(base)
 
 
-def storages_of(tensor: Tensor) -> Iterator[tuple[int, int, str]]:
+def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
     """(identity, bytes, device) of each storage that `tensor` pins."""
     if is_wrapper(type(tensor)):
-        return
-    layout = read(tensor, "layout")
+        return []
+    layout = _layout(tensor)
     if layout is torch.strided or read(tensor, "is_nested"):
         storage = _TensorBase.untyped_storage(tensor)
-        if (device := str(storage.device)) != "meta":
-            yield storage._cdata, storage.nbytes(), device
-    elif layout in _SPARSE_PARTS:
-        plain = _TensorBase.detach(tensor)
-        for part in _SPARSE_PARTS[layout]:
-            yield from storages_of(read(plain, part)())
+        device = "cpu" if _is_cpu(tensor) else str(storage.device)
+        return [] if device == "meta" else [(storage._cdata, storage.nbytes(), device)]
+    if layout not in _SPARSE_PARTS:
+        return []
+    plain = _TensorBase.detach(tensor)
+    return [storage for part in _SPARSE_PARTS[layout] for storage in storages_of(read(plain, part)())]
 
 
 _SPARSE_PARTS = {
@@ -187,7 +184,7 @@ def _storage_keeps_its_object() -> int:
 
 
 def is_shared(tensor: Tensor) -> bool:
-    return read(tensor, "layout") is torch.strided and bool(_TensorBase.untyped_storage(tensor).is_shared())
+    return _layout(tensor) is torch.strided and bool(_TensorBase.untyped_storage(tensor).is_shared())
 
 
 def is_wrapper(kind: type) -> bool:
@@ -360,11 +357,26 @@ OPTIMIZER_STEPPED = "_optimizer_step_code"
 
 def hide_from_compiler(code: types.CodeType) -> None:
     """Dynamo will not compile this function. Unlike `torch.compiler.disable`, it costs no import and no time a call."""
-    if all(hasattr(_eval_frame, name) for name in ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")):
+    if _has_strategies():
         actions = _eval_frame._FrameAction
         _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
     elif hasattr(_eval_frame, "skip_code"):
         _eval_frame.skip_code(code)
+
+
+def disable_compiler(function: _F) -> _F:
+    """As `torch.compiler.disable`, whose wrapper would cost a small step more than the monitor does."""
+    if not _has_strategies():
+        return cast(_F, torch.compiler.disable(function))
+    skip = _eval_frame._FrameAction.SKIP
+    _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    # Without this mark, Dynamo would trace it as a part of its caller.
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def _has_strategies() -> bool:
+    return all(hasattr(_eval_frame, name) for name in ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy"))
 
 
 def compiler_switch() -> Callable[[Any], Any]:

@@ -224,10 +224,12 @@ def size_of(items: Sequence[object], is_thorough: bool = False) -> float:
 
 def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
     try:
-        found = list(torch_private.storages_of(tensor))
+        found = torch_private.storages_of(tensor)
     except (RuntimeError, NotImplementedError) as error:
         reraise_if_signal(error)
         return []  # Batched, functional and MKL-DNN tensors have no storage to show.
+    if len(found) == 1 and found[0][2] == "cpu":
+        return found
     return [(key, _rounded(size, CUDA_BLOCK) if "cuda" in device else size, device) for key, size, device in found]
 
 

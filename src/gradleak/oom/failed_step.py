@@ -107,8 +107,8 @@ def _measure_parts(
     recording: Recording,
     snapshot: Snapshot,
 ) -> None:
-    tally = Tally(pool.device)
-    parts = failure.parts = inventory.parts(tally)
+    parts, tally = inventory.parts(pool.device)
+    failure.parts = parts
     heads = (*call_stack.tensors, *snapshot.sizer.graph_tensors)
     graph = look_into(tensor for tensor in heads if torch_private.has_graph(tensor))
     saved = activations_among(graph.saved, pool.device, tally.seen)

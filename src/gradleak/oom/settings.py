@@ -51,13 +51,16 @@ def lengths_in(owners: Mapping[str, object]) -> tuple[Length, ...]:
 
 def part_of(owner: Any, name: str) -> object:
     """An item of a dict, or an object's own attribute."""
-    if not issubclass(type(owner), dict):
-        owner = objects.attributes(owner, Shapes().of(owner))
-    return dict.get(owner, name)
+    return dict.get(_parts_of(owner), name)
+
+
+def _parts_of(owner: Any) -> Any:
+    return owner if issubclass(type(owner), dict) else objects.attributes(owner, Shapes().of(owner))
 
 
 def _lengths_of(path: str, owner: object) -> Iterator[Length]:
+    parts = _parts_of(owner)
     for name in (*_CUTS, *_LIMITS):
-        value = part_of(owner, name)
+        value = dict.get(parts, name)
         if type(value) is int and 0 < value < _LONGEST:
             yield Length(value, f"{path}.{name}" if path else name, name in _LIMITS)

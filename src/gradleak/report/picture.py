@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from gradleak.report.bars import BarChart
 
@@ -14,7 +14,10 @@ _MARGIN = 6
 _ROW = 26
 _BAR = 7
 _LONGEST_LABEL = 40
-_INK = "#1d2330"
+# One byte a pixel is three times as fast to compress. The text's greys come first in the palette, and then the bars.
+_INK = 0
+_PAPER = 239
+_DARKEST = 32
 
 # The first save would import Pillow's formats, which in the middle of a run looks like growth and costs a snapshot.
 Image.preinit()
@@ -24,7 +27,8 @@ def picture_of(charts: Sequence[BarChart]) -> Image.Image:
     font = ImageFont.load_default(12)
     heading = ImageFont.load_default(15)
     rows = sum(len(chart.bars) + 1 for chart in charts)
-    picture = Image.new("RGB", (_WIDTH, rows * _ROW + (len(charts) + 1) * _MARGIN), "white")
+    picture = Image.new("L", (_WIDTH, rows * _ROW + (len(charts) + 1) * _MARGIN), _PAPER)
+    colors = list(dict.fromkeys(bar.color for chart in charts for bar in chart.bars))
     draw = ImageDraw.Draw(picture)
     room = _WIDTH - 2 * _MARGIN
     top = _MARGIN
@@ -34,9 +38,20 @@ def picture_of(charts: Sequence[BarChart]) -> Image.Image:
             top += _ROW
             draw.text((_MARGIN, top), _shortened(bar.label), _INK, font)
             draw.text((_MARGIN + room - font.getlength(bar.figure), top), bar.figure, _INK, font)
-            draw.rectangle((_MARGIN, top + 16, _MARGIN + round(bar.length * room), top + 15 + _BAR), bar.color)
+            box = (_MARGIN, top + 16, _MARGIN + round(bar.length * room), top + 15 + _BAR)
+            draw.rectangle(box, _PAPER + 1 + colors.index(bar.color))
         top += _ROW + _MARGIN
+    picture.putpalette(_palette(colors))
     return picture
+
+
+def _palette(colors: Sequence[str]) -> list[int]:
+    palette = []
+    for value in range(_PAPER + 1):
+        palette += [_DARKEST + value * (255 - _DARKEST) // _PAPER] * 3
+    for color in colors:
+        palette += ImageColor.getrgb(color)
+    return palette
 
 
 def _shortened(label: str) -> str:

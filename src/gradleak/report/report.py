@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 import math
@@ -75,7 +76,7 @@ class Report:
             **_plain(self),
             "findings": [_plain(finding) for finding in self.findings],
             "released": [_plain(finding) for finding in self.released],
-            "memory": self.memory and dataclasses.asdict(self.memory),
+            "memory": self.memory and {name: copy.copy(value) for name, value in vars(self.memory).items()},
             "run": self.run and dataclasses.asdict(self.run),
             "cause": self.cause and dataclasses.asdict(self.cause),
             "risks": [dataclasses.asdict(risk) for risk in self.risks],

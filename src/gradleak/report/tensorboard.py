@@ -17,6 +17,8 @@ from gradleak.report.bars import bar_charts
 from gradleak.report.memory import StepMemory
 from gradleak.report.picture import picture_of
 
+_RGB = 3
+
 
 def _chart(*names: str) -> list[Any]:
     return ["Multiline", [f"^{re.escape(tags.PREFIX)}{name}$" for name in names]]
@@ -74,11 +76,11 @@ class TensorBoardCharts:
             summary = Summary()
             image = summary.value.add(tag=tag).image
             image.width, image.height = picture.size
-            image.colorspace = len(picture.getbands())
+            image.colorspace = _RGB
             image.encoded_image_string = png.getvalue()
             self._add_summary(summary, step)
         elif hasattr(self._writer, "add_image"):
-            self._writer.add_image(tag, np.asarray(picture), step, dataformats="HWC")
+            self._writer.add_image(tag, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
 
     def text(self, diagnosis: str, step: int) -> None:
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as a fence could be ended.

@@ -14,6 +14,9 @@ import psutil
 
 from gradleak.faults import suppress
 
+# Version 1 writes "no limit" as the largest number of bytes.
+_NO_LIMIT_IN_V1 = 2**62
+
 
 def free_host_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *free_in_cgroups(), *_free_under_rlimits()]))
@@ -58,6 +61,8 @@ def _free_in_v1(folder: Path) -> float:
     stat = _statistics(folder)
     # The second is the least limit of all ancestors, which a container cannot see.
     limit = min(_number(folder / "memory.limit_in_bytes", math.inf), stat.get("hierarchical_memory_limit", math.inf))
+    if limit >= _NO_LIMIT_IN_V1:
+        return math.inf
     free = limit - _number(folder / "memory.usage_in_bytes")
     # Memory and swap together have a limit too.
     with_swap = _number(folder / "memory.memsw.limit_in_bytes", math.inf)

@@ -15,6 +15,9 @@ import torch
 from gradleak.faults import suppress
 from gradleak.sensors.reading import Reading
 
+if sys.platform != "win32":
+    import resource
+
 # pymalloc counts blocks, not bytes. They run from 16 to 512 bytes, and most are small.
 BYTES_PER_BLOCK = 56
 _STATM_BYTES = 128
@@ -147,11 +150,20 @@ def python_bytes() -> int | None:
 def peak_rss() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
-    # `getrusage` starts from the size of the process that launched this one.
+    # This is far cheaper than the file, but it starts from the size of the process that launched this one.
+    if (peak := _max_rss()) > _FIRST_MAX_RSS:
+        return peak
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         for line in status:
             if line.startswith(b"VmHWM:"):
                 return int(line.split()[1]) * 1024
-    import resource
+    return peak
 
+
+def _max_rss() -> int:
+    if sys.platform == "win32":
+        return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_FIRST_MAX_RSS = _max_rss()

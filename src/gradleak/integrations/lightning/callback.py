@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, Union
 
-import torch
 from torch import Tensor
 
+from gradleak import torch_private
 from gradleak.errors import LeakError
 from gradleak.faults import Faults
 from gradleak.integrations.base import running
@@ -113,7 +113,7 @@ class LeakMonitor(Callback):
         self._start(trainer, "training")
 
     # A compiled training_step reaches this hook through manual_backward.
-    @torch.compiler.disable
+    @torch_private.disable_compiler
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
         if self._session and self._loop:
             self._loop.backwards += 1

@@ -19,7 +19,7 @@ from gradleak.oom.step.inventory import Inventory
 from gradleak.oom.step.profile import HALF_PRECISION
 from gradleak.oom.step.recording import Pass, Recording
 from gradleak.oom.step.saved import Saved, squares_in
-from gradleak.oom.step.storages import Tally, gradient_of, shape_of
+from gradleak.oom.step.storages import gradient_of, shape_of
 from gradleak.sensors.usage import Usage
 
 # Libraries start up in the first step, so resident memory says nothing exact about a smaller climb.
@@ -88,8 +88,8 @@ def demand_of(recording: Recording, inventory: Inventory, batch: Batch, device: 
     size = batch_size(batch)
     if not size or not recording.is_whole or any(shape[0] == size != shape[1] for shape in recording.sequences_first):
         return None
-    resident = Tally(device)
-    weights = inventory.parts(resident)["parameters"]
+    parts, resident = inventory.parts(device)
+    weights = parts["parameters"]
     demand = Demand(device, batch, size)
     if not recording.passes:
         return _of_inference(demand, recording, weights)
@@ -112,7 +112,9 @@ def demand_of(recording: Recording, inventory: Inventory, batch: Batch, device: 
         carried = recorded.backward.gradients if has_gradients else 0
         in_forward = 0 if recorded.cleared_before_forward and recording.optimizers else carried
         in_backward = 0 if recorded.cleared_before_backward and recording.optimizers else carried
-        demand.moments += _moments(recorded, saved, held, copies, max(in_backward, recorded.gradients_in_backward))
+        if in_backward > recorded.gradients_in_backward:
+            moments = list(_moments(recorded, saved, held, copies, in_backward))
+        demand.moments += moments
         demand.moments.append(_end_of_forward(saved, held, copies, max(in_forward, recorded.gradients_in_backward)))
     demand.lasting = sum(lasting.values())
     demand.moments = _highest(demand.moments)

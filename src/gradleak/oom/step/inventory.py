@@ -73,6 +73,8 @@ class Inventory:
         self.tensors = [tensor for place in snapshot.places.values() for tensor in place.tensors]
         """All that the snapshot looked at. Of a long container, that is only the newest."""
         self._host_bytes = int(sum(place.size.cpu_bytes for place in snapshot.places.values()))
+        self._has_estimates = sum(place.size.tensors for place in snapshot.places.values()) > len(self.tensors)
+        self._parts: dict[str, tuple[dict[str, int], Tally]] = {}
         self._models: dict[int, tuple[str, list[tuple[str, Module]]]] = {}
         self._optimizers: list[Optimizer] = []
         self._find_models_and_optimizers(snapshot, called)
@@ -94,19 +96,29 @@ class Inventory:
             if id(parameter) not in known
         ]
 
-    def parts(self, tally: Tally) -> dict[str, int]:
-        """The parts that are no activations, whoever saves them. `other_tensors` has only the buffers so far."""
-        return {
-            "parameters": tally.add(self.parameters),
-            "gradients": tally.add(map(gradient_of, self.parameters)),
-            "optimizer": sum(tally.add(state_of(optimizer)) for optimizer in self.optimizers),
-            "other_tensors": tally.add(self.buffers),
-        }
+    def parts(self, device: str) -> tuple[dict[str, int], Tally]:
+        """The parts that are no activations, whoever saves them, and a new tally that has counted them.
+
+        `other_tensors` has only the buffers so far.
+        """
+        if device not in self._parts:
+            tally = Tally(device)
+            parts = {
+                "parameters": tally.add(self.parameters),
+                "gradients": tally.add(map(gradient_of, self.parameters)),
+                "optimizer": sum(tally.add(state_of(optimizer)) for optimizer in self.optimizers),
+                "other_tensors": tally.add(self.buffers),
+            }
+            self._parts[device] = parts, tally
+        parts, tally = self._parts[device]
+        return dict(parts), tally.copy()
 
     def add_others(self, tally: Tally, device: str) -> int:
         """The bytes of all tensors that `tally` has not counted yet."""
-        not_looked_at = max(0, self._host_bytes - Tally("cpu").add(self.tensors)) if device == "cpu" else 0
-        return tally.add(self.tensors) + not_looked_at
+        found = tally.add(self.tensors)
+        if device == "cpu" and self._has_estimates:
+            found += max(0, self._host_bytes - Tally("cpu").add(self.tensors))
+        return found
 
     def _find_models_and_optimizers(self, snapshot: Snapshot, called: Sequence[Module]) -> None:
         named: list[tuple[str, Any]] = []

@@ -18,8 +18,7 @@ def measure_parts(
         allocated: What the device's allocator has given out, or 0 on the host.
     """
     seen = recording or Recording()
-    tally = Tally(device)
-    parts = inventory.parts(tally)
+    parts, tally = inventory.parts(device)
     saved = activations_among(seen.saved_at_peak(), device, tally.seen)
     profile = profile_of(saved, seen, inventory)
     # What outlives the step and was saved too, as the batch is, must not count twice.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -12,14 +12,15 @@ from gradleak.heap.objects import Shapes
 from gradleak.heap.sizes import storages_of
 
 
-def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensor itself, or those that a wrapper keeps its data in, such as this rank's shard of a DTensor."""
     if not torch_private.is_wrapper(type(tensor)):
-        yield tensor
-        return
+        return [tensor]
+    found = []
     for _, name, inner in objects.edges(tensor, Shapes().of(tensor)):
         if issubclass(type(inner), Tensor) and name != "grad" and inner is not tensor:
-            yield from plain_tensors(inner)
+            found += plain_tensors(inner)
+    return found
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:
@@ -49,6 +50,11 @@ class Tally:
     def __init__(self, device: str | None = None) -> None:
         self.seen: set[int] = set()
         self._device = device
+
+    def copy(self) -> Tally:
+        tally = Tally(self._device)
+        tally.seen.update(self.seen)
+        return tally
 
     def add(self, tensors: Iterable[Tensor | None]) -> int:
         """The bytes on the device that no earlier tensor has brought."""
