@@ -120,7 +120,9 @@ class Session:
         Raises:
             LeakError: If a leak is confirmed, and `on_leak` is "raise".
         """
-        if not self._lock.run(self._step, batch):
+        if not self._loop.has_threads:
+            self._step(batch)
+        elif not self._lock.run(self._step, batch):
             self.unmeasured_batches += 1
 
     def _step(self, batch: object) -> None:

@@ -471,7 +471,10 @@ context_class_list_version: Callable[[], int] = functools.partial(sys.getrefcoun
 
 def context_references(context_classes: Iterable[weakref.ref[type]]) -> list[int]:
     """Each live `ctx` holds one reference to its class. The figure for a dead class means nothing."""
-    return list(map(sys.getrefcount, map(weakref.ref.__call__, context_classes)))
+    counts = []
+    for ref in context_classes:
+        counts.append(sys.getrefcount(ref()))
+    return counts
 
 
 def idle_context_references() -> int:

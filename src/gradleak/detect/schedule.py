@@ -71,10 +71,9 @@ class Schedule:
 
     def steps_without_a_sample(self, step: int, is_steady: bool) -> int:
         """Until the next whole sample. In a steady run not one page of memory is added, so that can wait longer."""
-        if step < 2 * self._patience:
-            period, gap = self.short_gap, math.ceil(self._patience / 10)
-        else:
-            period = gap = 2 * self.short_gap if is_steady else self.short_gap
+        is_early = step < 2 * self._patience
+        period = 2 * self.short_gap if is_steady and not is_early else self.short_gap
+        gap = math.ceil(self._patience / 10) if is_early and not is_steady else period
         return min(self.due - step, gap, period - step % period) - 1
 
     def see_trends(self, step: int, rising: Mapping[str, Growth], has_leaks: bool) -> None:

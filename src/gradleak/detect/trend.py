@@ -89,9 +89,14 @@ class Floor:
 
     def growth(self, shortest: int, least_rate: float = 0.0) -> Growth | None:
         """Growth over `shortest` steps, or any doubling of that: a leak every Nth step needs a longer look."""
-        rising = [
-            (span, total) for span in self._spans(shortest) if (total := self._rise(span, least_rate)) is not None
-        ]
+        rising = []
+        for span in self._spans(shortest):
+            least = max(least_rate * _reach(span), _BAND_PER_MEAN_DROP * self._mean_drop)
+            # No window has gained more than the whole series, and a longer one would need more still.
+            if self._values[-1] - self._values[0] <= least:
+                break
+            if (total := self._rise(span, least)) is not None:
+                rising.append((span, total))
         if not rising:
             return None
         span, total = rising[0]
@@ -108,10 +113,9 @@ class Floor:
             yield span
             span *= 2
 
-    def _rise(self, span: int, least_rate: float) -> float | None:
-        """The gain over the last `span` steps, if every fifth of them has its share."""
+    def _rise(self, span: int, least: float) -> float | None:
+        """The gain over the last `span` steps, if it is more than `least` and every fifth of them has its share."""
         start = self._steps[-1] - span
-        least = max(least_rate * _reach(span), _BAND_PER_MEAN_DROP * self._mean_drop)
         if self._values[-1] - self.at(start) <= least:
             return None
         levels = [self.at(start + block * span // _BLOCKS) for block in range(_BLOCKS)]

@@ -68,6 +68,9 @@ class SharedMemory:
 
     def has_moved(self, mapped: int, steps: int) -> bool:
         """Batches in flight move it on every step, so only a new high is read at once."""
+        if not self._mapped:
+            # What is there from the start is no growth. It is counted with the first change.
+            self._read_at = self._highest = mapped
         self._mapped = mapped
         self._steps += steps
         if self._steps > 2 * self.longest_gap:

@@ -44,11 +44,11 @@ def _hide(function: Any) -> None:
     torch_private.hide_from_compiler(function.__code__)
 
 
-def _unnoticed(action: Callable[..., Any], *args: object) -> Any:
+def _unnoticed(action: Callable[..., Any], *args: object, checks_room: bool = True) -> Any:
     """Run the monitor where Dynamo does not compile it. Near the recursion limit, do not run it."""
     callback = _switch_compiler(None)
     try:
-        return action(*args) if _has_stack_room() else None
+        return action(*args) if not checks_room or _has_stack_room() else None
     except RecursionError:
         return None
     finally:
@@ -91,7 +91,7 @@ class _ModuleCalls:
         reader = sys._getframe().f_back
         # After `module.compile()` it is read twice: on the first line to test it, and then to call it.
         if reader and reader.f_code is _CALL and (compiled is None or reader.f_lineno == _CALL.co_firstlineno + 1):
-            _unnoticed(self._call_starts, module, reader.f_back)
+            _unnoticed(self._call_starts, module, reader.f_back, checks_room=False)
         return compiled
 
     def __set__(self, module: Module, compiled: object) -> None:
@@ -102,11 +102,13 @@ class _ModuleCalls:
 
     def _call_starts(self, module: Module, caller: FrameType | None) -> None:
         frame = caller
+        room = sys.getrecursionlimit()
         while frame is not None:
             if frame.f_code is _CALL:
                 return
             frame = frame.f_back
-        if _graph_task() == _NO_TASK:
+            room -= 1
+        if room > _FRAMES_NEEDED and _graph_task() == _NO_TASK:
             self._script.module_starts(module, caller.f_lasti if caller else 0)
 
 
@@ -130,7 +132,7 @@ def _wrap_backward(script: Script) -> None:
         finally:
             thread.in_backward = False
         if is_watched:
-            _unnoticed(script.backward_ended)
+            _unnoticed(script.backward_ended, checks_room=False)
 
     _hide(backward)
     torch.autograd.backward = backward

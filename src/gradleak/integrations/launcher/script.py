@@ -76,7 +76,8 @@ class Script:
 
     def backward_starts(self, losses: object) -> bool:
         """False if this backward is no step."""
-        if not self._is_watching() or _is_being_traced():
+        # With `with_stack=True`, torch's profiler can also fail if the monitor's imports run under it.
+        if not self._is_watching() or torch_private.is_being_traced():
             return False
         if self._caught is not None:
             self._lock.run(self._recover)
@@ -103,7 +104,7 @@ class Script:
         steps = self._loops.steps_ended_by(module, call_site)
         if not steps:
             return
-        if not self._is_watching() or _is_being_traced():
+        if not self._is_watching() or torch_private.is_being_traced():
             self._loops.forget()
             return
         if self._caught is not None:
@@ -259,11 +260,3 @@ def _reached_the_script(error: BaseException) -> bool:
     from gradleak.heap.user_code import is_library_file
 
     return not all(is_library_file(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _is_being_traced() -> bool:
-    """A tracer, a transform or torch's profiler would record, or refuse, the monitor's few tensor operations.
-
-    With `with_stack=True`, the profiler can also fail if the monitor's imports run under it.
-    """
-    return torch_private.is_being_traced()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Callable
@@ -19,8 +18,9 @@ def check_axis(trainer: Trainer) -> bool:
     return isinstance(chart_position(trainer), int) and isinstance(is_accumulating(trainer), bool)
 
 
-chart_position: Callable[[Trainer], int] = operator.attrgetter("fit_loop.epoch_loop._batches_that_stepped")
-"""Where Lightning's own charts put this batch. `global_step` doubles with two optimizers."""
+def chart_position(trainer: Trainer) -> int:
+    """Where Lightning's own charts put this batch. `global_step` doubles with two optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
 
 
 def is_accumulating(trainer: Trainer) -> bool:
