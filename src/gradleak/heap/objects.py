@@ -246,11 +246,14 @@ def edges(obj: Any, shape: Shape) -> list[Edge]:
 def _attribute_edges(obj: Any, shape: Shape) -> list[Edge]:
     own = attributes(obj, shape)
     found: list[Edge]
-    if len(own) > _MOST_ATTRIBUTES:
+    if not own:
+        found = []
+    elif len(own) > _MOST_ATTRIBUTES:
         found = [(Link.ATTRIBUTE, "__dict__", own)]
     else:
         named = torch_private.module_members(own) if shape.category is Category.MODULE else own
-        found = [(Link.ATTRIBUTE, name, value) for name, value in list(named.items()) if type(name) is str]
+        link = Link.ATTRIBUTE  # Reading an enum's member costs as much as the rest of an edge.
+        found = [(link, name, value) for name, value in list(named.items()) if type(name) is str]
     for name, slot in shape.slots:
         with suppress(AttributeError):  # The slot is empty.
             found.append((Link.ATTRIBUTE, name, slot.__get__(obj)))

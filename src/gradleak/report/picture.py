@@ -37,7 +37,7 @@ def picture_of(charts: Sequence[BarChart]) -> Image.Image:
         for bar in chart.bars:
             top += _ROW
             draw.text((_MARGIN, top), _shortened(bar.label), _INK, font)
-            draw.text((_MARGIN + room - font.getlength(bar.figure), top), bar.figure, _INK, font)
+            draw.text((_MARGIN + room, top), bar.figure, _INK, font, anchor="ra")
             box = (_MARGIN, top + 16, _MARGIN + round(bar.length * room), top + 15 + _BAR)
             draw.rectangle(box, _PAPER + 1 + colors.index(bar.color))
         top += _ROW + _MARGIN

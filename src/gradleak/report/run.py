@@ -35,6 +35,7 @@ _SECRET_VALUES = (
 )
 # A shorter value, such as `1`, turns up in any text by chance.
 _SHORTEST_SEARCHED = 6
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _PIP_NAMES = {"PIL": "pillow", "cv2": "opencv-python", "sklearn": "scikit-learn", "yaml": "pyyaml"}
 
 
@@ -144,8 +145,8 @@ def _version_of(pip_name: str, variables: dict[str, object]) -> str | None:
     folder = os.path.dirname(file)
     if os.path.basename(file).startswith("__init__."):
         folder = os.path.dirname(folder)
-    if folder == os.path.dirname(os.__file__) or os.path.basename(folder) == "lib-dynload":
-        return None  # The standard library.
+    if folder == _STANDARD_LIBRARY or os.path.basename(folder) == "lib-dynload":
+        return None
     version = variables.get("__version__")
     return str(version) if isinstance(version, str) else _installed_in(folder).get(pip_name)
 
