@@ -162,6 +162,23 @@ def test_a_tensor_leak_is_halted_before_the_gpu_is_full(job):
     assert end / 4 < run.report.steps < end
 
 
+class PinsActivations(Job):
+    """Eight steps fill the segment of a freed activation, and the next activation needs a whole new one."""
+
+    def on_after_backward(self):
+        activations = [block(98), block(96)]
+        del activations
+        self.kept.append(block(12))
+
+
+@pytest.mark.parametrize("gpu_mib", [850, 900, 1000])
+def test_a_halt_comes_before_the_last_large_segment_fails(gpu_mib):
+    end = doomed(PinsActivations, gpu_mib).died_at
+    run = watched(PinsActivations, gpu_mib=gpu_mib, on_leak="stop")
+    assert (run.died_at, run.report.halted) == (None, True), str(run.report)
+    assert 0.75 * end < run.report.steps <= end
+
+
 class OnAPluggableAllocator(Job):
     allocator = "pluggable"
 

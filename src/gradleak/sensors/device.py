@@ -20,6 +20,7 @@ _MOST_WASTE_PER_BYTE_KEPT = 32
 _MOST_WASTE_PER_BYTE_TAKEN = 2
 _MOST_EXPANDABLE_WASTE_PER_BYTE = 0.25
 _SPLITS_KEPT = 3
+_SEGMENTS_KEPT = 2
 _ALLOCATIONS_KEPT = 16
 # Torch carves blocks of 1 to 10 MiB from segments of this size, and smaller ones from segments of 2 MiB.
 _LARGEST_SHARED_SEGMENT = 20 * 1024**2
@@ -65,6 +66,7 @@ class Device:
         self._is_expandable = False
         self._segment_bytes = 1.0
         """The unit in which the allocator last took memory from the driver."""
+        self._segment_sizes: deque[float] = deque(maxlen=_SEGMENTS_KEPT)
         self._passed_over = 0.0
         """The free blocks that were of no use to it then."""
 
@@ -195,7 +197,11 @@ class Device:
         if self._splits and now.taken > before.taken:
             self._is_expandable = now.segments == before.segments
             mean_size = (now.taken - before.taken) / max(1, now.segments - before.segments)
-            self._segment_bytes = min(mean_size, _LARGEST_SHARED_SEGMENT)
+            self._segment_sizes.append(mean_size)
+            # What is kept may pin the segments of large activations, which are then replaced one after another.
+            is_repeated = len(self._segment_sizes) == _SEGMENTS_KEPT and not self._is_expandable
+            repeated = min(self._segment_sizes) if is_repeated else 0
+            self._segment_bytes = max(repeated, min(mean_size, _LARGEST_SHARED_SEGMENT))
             self._passed_over = min(self._splits[-1], _LARGEST_SHARED_SEGMENT / 2)
 
     def _opened_nvml(self) -> Nvml | None:
