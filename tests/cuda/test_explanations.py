@@ -1,10 +1,14 @@
 """Explanations of the errors of torch's CUDA allocator, and Report.memory on a GPU."""
 
+import contextlib
+
 import pytest
 import torch
 from gpu_jobs import MIB, apart, block, stand_in, stand_in_only, start_another_job, take_from_the_driver
 from oom_jobs import Model, number_in, size_in, text_of, train
 from torch import nn
+
+from gradleak import Watcher
 
 GPU = {"gpu_mib": 2048}
 USUAL = (8, 64)
@@ -76,6 +80,21 @@ def test_the_optimizers_first_step():
     report = apart(with_adam, 28, **GPU)[0]
     assert report.out_of_memory[0].startswith("Cause: the optimizer's first step never fitted"), str(report)
     assert size_in(report, "the state of Adam, {}") == pytest.approx(2 * 28 * 16 * MIB, rel=0.01)
+
+
+def load(layers, dtype=torch.float32):
+    model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False, device="meta") for _ in range(layers)))
+    with contextlib.suppress(torch.cuda.OutOfMemoryError), Watcher() as watcher:
+        model.to(dtype).to_empty(device="cuda")
+    return watcher.report
+
+
+@pytest.mark.parametrize(("layers", "remedies"), [(40, ["half_weights", "shard_weights"]), (80, ["shard_weights"])])
+def test_weights_that_do_not_fit_get_only_remedies_that_work(layers, remedies):
+    cause = apart(load, layers, **GPU).cause
+    assert (cause.kind, cause.facts["weights"]) == ("weights", layers * 64 * MIB)
+    assert [remedy["id"] for remedy in cause.facts["remedies"]] == remedies
+    assert (apart(load, layers, torch.bfloat16, **GPU).cause is None) == ("half_weights" in remedies)
 
 
 PINS = []

@@ -100,6 +100,22 @@ class HelperThatReturnsItsArgument(Job):
         return self.journal.note(self.loss_of(batch))
 
 
+class Meter:
+    total = 0.0
+
+    def update(self, output, is_fixed):
+        self.total += output.loss.detach() if is_fixed else output.loss
+
+
+@advises("detach_update")
+class HelperThatIsGivenARecord(Job):
+    def prepare(self):
+        self.meter = Meter()
+
+    def after(self, loss, hidden):
+        self.meter.update(SimpleNamespace(loss=loss), self.fixed)
+
+
 @advises("detach_argument")
 class LogRecords(Job):
     def prepare(self):

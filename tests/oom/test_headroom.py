@@ -157,6 +157,16 @@ def test_logits_that_evaluation_will_gather_are_told_in_the_first_step(examples,
         assert Report.load("gradleak/report.json").risks == callback.report.risks
 
 
+def test_logits_that_fill_the_memory_in_a_few_batches_are_the_cause():
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 320}
+    trainer, callback = trainer_of(rows(16), rows(20_000), **settings)
+    with room_of(300), pytest.raises(RuntimeError, match="allocate"):
+        trainer.train()
+    cause = callback.report.cause
+    assert cause.kind == "gathered_logits", str(callback.report)
+    assert [remedy["id"] for remedy in cause.facts["remedies"]] == ["gather_less"]
+
+
 def test_the_longest_example_of_a_trainer_is_told_before_it_comes():
     trainer, callback = trainer_of(rows(64) + rows(1, 20_000), max_steps=1)
     with room_of(1000):

@@ -102,10 +102,25 @@ def test_a_first_step_that_could_not_be_traced_is_foreseen_from_its_weights(monk
 
 
 @needs_saved_tensors
-def test_a_step_that_fails_in_its_first_layers_gets_bounds_and_no_promise():
-    text = text_of(within(40, Model(), [(512, 128)]))
-    assert "needs at least" in text
-    assert " or less in place of 512" in text
+def test_a_step_that_fails_in_its_first_layers_gets_no_promise():
+    report = within(40, Model(), [(512, 128)])
+    assert report.cause.facts["is_extrapolated"]
+    # Later layers may save far less than the first, so the figure is no lower bound.
+    assert "at least" not in text_of(report)
+    assert " or less in place of 512" in text_of(report)
+
+
+def test_a_holder_in_a_function_that_the_error_has_ended_is_not_called_released():
+    def loop(watcher):
+        outputs = []
+        while True:
+            outputs.append(torch.ones(MIB // 4))
+            watcher.step()
+
+    with room_of(200), contextlib.suppress(RuntimeError), Watcher() as watcher:
+        loop(watcher)
+    report = watcher.report
+    assert (report.released, report.cause.facts["leak"]["finding"]["culprit"]) == ([], "outputs"), str(report)
 
 
 @needs_saved_tensors

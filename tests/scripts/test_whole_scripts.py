@@ -1,5 +1,6 @@
 """The product as it is shipped: whole scripts under the real command, with the real clock and nothing patched."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,14 @@ def test_a_leak_gets_its_holder_its_fix_and_every_line(name):
 def test_a_corrected_or_healthy_script_is_quiet(name):
     report = watched(name, "--fixed")
     assert (report.findings, report.steps > 0) == ([], True), str(report)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+def test_a_key_value_cache_that_runs_out_of_memory_is_one_finding_with_its_own_fix():
+    pytest.importorskip("transformers")
+    run_python("-m", "gradleak", "run", JOBS / "generation.py")
+    report = Report.load("gradleak/report.json")
+    (finding,) = (finding for finding in report.findings if finding.fix_id == "generate_less")
+    assert (report.cause.facts["leak"]["finding"]["culprit"], report.released) == (finding.culprit, []), str(report)
+    assert report.memory.parts["other_tensors"] >= finding.bytes_so_far
+    assert not watched("generation", "--fixed").findings

@@ -20,7 +20,7 @@ from gradleak.detect.rise import Interval
 from gradleak.detect.trend import Growth
 from gradleak.engine.holder_history import HolderHistory
 from gradleak.explain.holder import Holder
-from gradleak.explain.owners import holds_logged_values, is_hook_registry, is_metric
+from gradleak.explain.owners import holds_logged_values, is_hook_registry, is_key_value_cache, is_metric
 from gradleak.heap import objects
 from gradleak.heap.diff import Diff, Records, diff, records_of
 from gradleak.heap.sizes import Size
@@ -187,9 +187,9 @@ def tensors_of(holder: Holder, snapshot: Snapshot) -> list[Tensor]:
 
 
 def _named_place(place: Place) -> Place:
-    """The outermost metric above `place`, or else the nearest place above it that is a variable and not an item."""
-    metrics = [above for above in place.ancestry() if is_metric(above)]
-    return metrics[-1] if metrics else next(above for above in place.ancestry() if not above.is_item)
+    """The outermost metric or key-value cache above `place`, or else the nearest variable above it."""
+    wholes = [above for above in place.ancestry() if is_metric(above) or is_key_value_cache(above)]
+    return wholes[-1] if wholes else next(above for above in place.ancestry() if not above.is_item)
 
 
 def _cause_of(place: Place) -> str:
@@ -212,7 +212,7 @@ def _culprit(places: Sequence[Place], snapshot: Snapshot) -> str:
     if first.root.path in snapshot.roots.gathered:
         return first.root.path
     named = _named_place(first)
-    if is_metric(named) or sum(_named_place(place) is named for place in places) > 1:
+    if is_metric(named) or is_key_value_cache(named) or sum(_named_place(place) is named for place in places) > 1:
         return named.path
     # A linked list has no end to its path.
     return re.sub(r"(\.\w+(\[\d+\]\.cell_contents)?)\1{2,}.*", "", first.path) + _numbered_attributes(first, snapshot)

@@ -40,7 +40,8 @@ class Look:
     is_before_validation: bool = False
     is_urgent: bool = False
     """Memory is rising fast, or is near the budget."""
-    is_post_mortem: bool = False
+    error: BaseException | None = None
+    """The out-of-memory error that has ended the run."""
     is_exhaustive: bool = False
     """Search as hard as possible, even if no measure rises."""
 
@@ -52,6 +53,10 @@ class Look:
     @property
     def step(self) -> int:
         return self.progress.step
+
+    @property
+    def is_post_mortem(self) -> bool:
+        return self.error is not None
 
     @property
     def may_trace(self) -> bool:

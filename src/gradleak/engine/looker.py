@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import CodeType
 
 from gradleak.autograd.timeline import Timeline
 from gradleak.detect.budget import Budget, Pressure
@@ -19,7 +20,7 @@ from gradleak.engine.workers.watch import WorkerWatch
 from gradleak.explain.leak import Leak
 from gradleak.explain.python_cycles import pinned_by, python_cycle_leak
 from gradleak.heap.collector import tensor_count, young_garbage
-from gradleak.heap.frames import running_functions
+from gradleak.heap.frames import failed_functions, running_functions
 from gradleak.heap.libraries import LibraryRoots, registries
 from gradleak.heap.snapshot import Snapshot
 from gradleak.heap.user_code import UserCode
@@ -66,6 +67,7 @@ class Looker:
         self._wasted: dict[str, tuple[Leak, int]] = {}
         """Large holders of graphs that have stopped growing, each with the graphs that it still had then."""
         self._has_seen_growth = False
+        self._loop_code: list[CodeType] = []
         self._fewest_tensors = tensor_count()
 
     @property
@@ -88,6 +90,11 @@ class Looker:
     def snapshot(self, every_graph: bool = False, is_light: bool = False) -> Snapshot:
         roots = replace(self._loop.roots(), running=running_functions())
         return Snapshot(roots, self._user_code, every_graph, is_light)
+
+    def snapshot_after(self, error: BaseException) -> Snapshot:
+        """With the variables of libraries that were seen to grow, as one of them may have most of the memory."""
+        roots = replace(self._loop.roots(), running=running_functions(), library=self._library.roots(error))
+        return Snapshot(roots, self._user_code)
 
     def look(self, look: Look) -> None:
         self._report_garbage(look)
@@ -130,12 +137,15 @@ class Looker:
 
     def _snapshot_for(self, look: Look) -> Snapshot:
         self._has_seen_growth |= bool(look.rising or self.has_candidates or look.is_urgent or look.is_post_mortem)
+        # A variable of the loop has not been released just because an error has ended its function.
+        running = (*running_functions(), *failed_functions(look.error, self._loop_code))
+        self._loop_code = [function.code for function in running if not function.is_other_thread]
         roots = self._loop.roots()
         roots = replace(
             roots,
-            running=running_functions(),
+            running=running,
             internals={**roots.internals, **registries()},
-            library=self._library.roots(),
+            library=self._library.roots(look.error),
             unnamed=self._library.unnamed(),
             gathered=self._loop.gathered(),
         )

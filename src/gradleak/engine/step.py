@@ -209,12 +209,14 @@ class Engine:
         self._tracing.stop()
         self._post_mortem.make_room()
         self._end_fast_path()
-        self.looks.take(is_post_mortem=True)
+        self.looks.take(error=error)
         phase = "validation" if self.looks.is_in_validation else self.progress.phase
         device = self.sampler.memory.device
-        run = Run(self.progress.step, phase, device, self.ledger.findings(), self._trends, self._loop.was_watched)
+        findings = self.ledger.findings()
+        risks = self._headroom.risks
+        run = Run(self.progress.step, phase, device, findings, self._trends, self._loop.was_watched, risks)
         with _undisturbed():
-            return self._post_mortem.explain(error, run, self._looker.snapshot)
+            return self._post_mortem.explain(error, run, partial(self._looker.snapshot_after, error))
 
     def close(self) -> None:
         self._tracing.stop()

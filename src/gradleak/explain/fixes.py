@@ -245,6 +245,13 @@ _BY_OWNER = (
         "No backward was seen to use them, and each keeps the activations of its forward pass.",
     ),
     Fix(
+        "generate_less",
+        _owner(Owner.KEY_VALUE_CACHE, lambda leak: not leak.holder.has_graph),
+        "{at_user}generate fewer tokens (max_new_tokens), or fewer sequences at a time. If you pass the cache in "
+        "yourself, make a new one for each prompt.",
+        "The model's key-value cache grows with every token.",
+    ),
+    Fix(
         "no_mutable_default",
         _owner(Owner.DEFAULT_ARGUMENT),
         "make the default of {variable} None, and create a new one inside the function.",

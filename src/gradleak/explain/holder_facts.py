@@ -114,7 +114,9 @@ def _with_trace(facts: HolderFacts, holder: Holder, store: Store, trace: Trace) 
     parent = holder.place.parent
     in_helper = facts.in_library or (parent is not None and not issubclass(type(parent.obj), (torch.nn.Module, dict)))
     passing_line = None
-    if in_helper and store.is_passed_in and store.origin.callers:
+    # A record, such as a model's output, has no detach(). The user's own helper is then mended where it reads it.
+    can_detach = facts.in_library or bool(store.graph_variables.get(store.origin.line))
+    if in_helper and can_detach and store.is_passed_in and store.origin.callers:
         passing_line = store.origin.callers[0]
     elif facts.in_library and store.is_in_standard_library:
         passing_line = store.origin.users_line
@@ -156,14 +158,15 @@ def _inner_names(holder: Holder, shapes: Shapes) -> list[str]:
     return []
 
 
-def _item_type(holder: Holder, shapes: Shapes) -> str:
-    """Of what it gains, or of the holder itself if it has no items."""
+def _item_type(holder: Holder, shapes: Shapes) -> str | None:
+    """Of what it gains, or of the holder itself if it has no items. None if its items only get larger."""
     place = holder.places[0]
     if holder.is_chain:
         return objects.name_of(type(holder.place.obj))
     if shapes.of(place.obj).container and not holder.gains_items and not holder.has_graph:
         for part, _ in holder_lines.growing_parts(holder, place, shapes)[:1]:
             return objects.name_of(type(objects.newest_item(part, shapes.of(part))))
+        return None
     has_items = place.items and not shapes.of(place.obj).is_array_like
     return objects.name_of(type(place.newest if has_items else place.obj))
 

@@ -39,6 +39,8 @@ class Owner(Enum):
     """Those that Lightning's `predict` returns."""
     LOGITS = auto()
     """Those that the `transformers` Trainer gathers."""
+    KEY_VALUE_CACHE = auto()
+    """That of a `transformers` model that is generating."""
     DEFAULT_ARGUMENT = auto()
     PRUNING = auto()
     HOOKS = auto()

@@ -29,6 +29,10 @@ def is_metric(place: Place) -> bool:
     return objects.is_from(type(place.obj), "torchmetrics")
 
 
+def is_key_value_cache(place: Place) -> bool:
+    return "transformers.cache_utils" in map(objects.module_of, objects.lineage(type(place.obj)))
+
+
 def is_hook_registry(place: Place) -> bool:
     return bool(place.name and place.name.startswith("_") and place.name.endswith("_hooks"))
 
@@ -65,6 +69,7 @@ def _is_buffer(place: Place) -> bool:
 
 
 _OWNERS: tuple[tuple[Owner, Callable[[Place], bool]], ...] = (
+    (Owner.KEY_VALUE_CACHE, lambda place: any(map(is_key_value_cache, place.ancestry()))),
     (Owner.DEFAULT_ARGUMENT, lambda place: any(above.link is Link.DEFAULT for above in place.ancestry())),
     (Owner.PRUNING, _holds_from("torch.nn.utils.prune")),
     (Owner.HOOKS, is_hook_registry),

@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 from types import CodeType, CoroutineType, FrameType
 from typing import Any
@@ -109,6 +109,18 @@ def locals_of(frame: FrameType) -> dict[str, object]:
     Never call it from a trace function: Python would take the emptied copy for variables to delete.
     """
     return _copy_of_locals(frame, _stored_locals(frame) if _COPIES_LOCALS else None)
+
+
+def failed_functions(error: BaseException | None, codes: Container[CodeType]) -> tuple[Running, ...]:
+    """The calls of `codes` that the error has ended, outermost first. Its traceback keeps their variables alive."""
+    if error is None:
+        return ()
+    on_stack = set(map(id, frames_from(sys._getframe(1))))
+    return tuple(
+        Running(frame.f_code, line, locals_of(frame))
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code in codes and id(frame) not in on_stack
+    )
 
 
 def users_locals_in(error: BaseException) -> dict[str, object]:

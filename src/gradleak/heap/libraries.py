@@ -17,7 +17,7 @@ from typing import Any, Callable, NamedTuple
 
 from gradleak.heap import objects
 from gradleak.heap.collector import with_subclasses
-from gradleak.heap.frames import running_functions
+from gradleak.heap.frames import failed_functions, running_functions
 from gradleak.heap.objects import SCALARS, Category, Shapes
 from gradleak.heap.user_code import UserCode, globals_of
 
@@ -93,7 +93,7 @@ class LibraryRoots:
             self.follow(root)
         return bool(grown)
 
-    def roots(self) -> dict[str, object]:
+    def roots(self, error: BaseException | None = None) -> dict[str, object]:
         shapes = Shapes()
         found: dict[str, object] = {}
         for root in self._followed:
@@ -101,7 +101,10 @@ class LibraryRoots:
                 value = globals_of(sys.modules.get(root.module)).get(root.name)
                 found[root.path] = _attributes(value, shapes).get(root.attribute) if root.attribute else value
         variables = [root for root in self._followed if isinstance(root, Local)]
-        for function in running_functions(with_libraries=True) if variables else []:
+        if not variables:
+            return found
+        failed = failed_functions(error, [root.code for root in variables])
+        for function in (*running_functions(with_libraries=True), *failed):
             for root in variables:
                 if root.code is function.code:
                     found[root.path] = function.variables.get(root.name)

@@ -34,6 +34,8 @@ class Kind(Enum):
     OTHER_PROCESS = auto()
     OUTSIDE_TORCH = auto()
     GRAPHS_IN_EVALUATION = auto()
+    GATHERED_LOGITS = auto()
+    WEIGHTS = auto()
     EVALUATION = auto()
     OPTIMIZER_STATE = auto()
     FIRST_STEP = auto()
@@ -64,6 +66,14 @@ class Evidence:
         return self.meter.profile.bytes if self.meter.profile else 0
 
     @property
+    def gathered(self) -> int:
+        """At most so many bytes are the logits that a Trainer's evaluation has gathered."""
+        if not (self.is_evaluating and self.settings.gathered_examples):
+            return 0
+        before = self.meter.memory.parts.get("other_tensors", 0) if self.meter.memory else 0
+        return max(0, self.failure.parts.get("other_tensors", 0) - self.failure.in_flight - before)
+
+    @property
     def outside_gain(self) -> int:
         """Since the step that was measured."""
         before = self.meter.memory.parts.get("outside_torch") if self.meter.memory else None
@@ -80,7 +90,11 @@ def kind_of(evidence: Evidence) -> Kind:
         Kind.FRAGMENTATION: _fragmentation(evidence),
         Kind.OUTSIDE_TORCH: _outside_torch(evidence),
         Kind.GRAPHS_IN_EVALUATION: _graphs_in_evaluation(evidence),
+        Kind.GATHERED_LOGITS: _gathered_logits(evidence),
     }
+    # They would have outgrown any cache too.
+    if blame[Kind.GATHERED_LOGITS]:
+        blame[Kind.FRAGMENTATION] = 0
     # A leak would have used up any memory that the others left it, and it fragments the cache as it goes.
     if blame[Kind.LEAK] and evidence.leak and evidence.leak.bytes >= _SHARE_OF_GPU * evidence.pool.within_reach:
         del blame[Kind.FRAGMENTATION], blame[Kind.OUTSIDE_TORCH], blame[Kind.OTHER_PROCESS]
@@ -163,10 +177,32 @@ def _graphs_in_evaluation(evidence: Evidence) -> float:
     return saved if evidence.is_evaluating and saved >= (evidence.pool.asked or 1) else 0
 
 
+def _gathered_logits(evidence: Evidence) -> float:
+    """They can fill the memory in a few batches. Where growth has had time to show, it is a leak with a diagnosis."""
+    pool = evidence.pool
+    gathered = evidence.gathered
+    if evidence.leak and evidence.leak.finding:
+        return 0
+    is_large = gathered >= _SHARE_OF_GPU * sum(evidence.failure.parts.values())
+    # Joining a batch to them asks for a copy of them all.
+    is_copy = not evidence.failure.running and (pool.asked or 0) <= 2 * gathered
+    return gathered if is_large and (is_copy or gathered + pool.cached >= pool.shortfall) else 0
+
+
+def _are_weights_too_large(evidence: Evidence) -> bool:
+    """Whether a model was being moved to a device that could not take it even if it had nothing else."""
+    failure = evidence.failure
+    reach = evidence.pool.within_reach
+    is_loading = not (evidence.run.steps or failure.running) and 2 * failure.parts.get("parameters", 0) > reach
+    return evidence.pool.is_gpu and is_loading and failure.weights > reach > 0
+
+
 def _never_fitted(evidence: Evidence) -> Kind:
     run = evidence.run
     meter = evidence.meter
     failure = evidence.failure
+    if _are_weights_too_large(evidence):
+        return Kind.WEIGHTS
     if not run.was_watched:
         # A request that would not fit even with all tensors gone needs no history to explain it.
         return Kind.ONE_STEP if evidence.pool.shortfall > sum(failure.parts.values()) else Kind.UNKNOWN

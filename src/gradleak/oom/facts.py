@@ -26,6 +26,7 @@ def cause_from(kind: Kind, evidence: Evidence, remedies: Sequence[Remedy]) -> Ca
         "leak": evidence.leak and _of_the_leak(evidence.leak),
         "lacking": _lacking(kind, evidence),
         "is_lower_bound": evidence.need.is_lower_bound,
+        "is_extrapolated": evidence.need.is_extrapolated,
         "remedies": [{"id": remedy.id, "saves": round(remedy.saves), **remedy.facts} for remedy in remedies],
     }
     is_guess = kind is Kind.UNKNOWN or (kind is Kind.OTHER_PROCESS and not pool.are_others_known)
@@ -45,6 +46,8 @@ def _of_the_step(evidence: Evidence) -> dict[str, Any]:
         "batch_name": failure.batch_name,
         "usual_batch": _shapes(evidence.usual_batch),
         "parts": dict(failure.parts),
+        "weights": failure.weights,
+        "gathered": evidence.gathered,
         "usual_activations": evidence.usual_activations,
         "optimizer": failure.optimizer,
         "optimizer_state": failure.full_state,
@@ -60,6 +63,7 @@ def _of_the_device(evidence: Evidence) -> dict[str, Any]:
         "asked": pool.asked,
         "free": pool.free if is_free_known else None,
         "total": pool.total,
+        "within_reach": pool.within_reach,
         "allowed": pool.allowed,
         "cached": pool.cached,
         "outside_torch": pool.outside,
@@ -91,7 +95,8 @@ def _of_the_leak(leak: Leak) -> dict[str, Any]:
 
 def _lacking(kind: Kind, evidence: Evidence) -> int | None:
     need = evidence.need
-    if need.room is None or need.fits or kind in (Kind.GRAPHS_IN_EVALUATION, Kind.COLLECTION):
+    is_no_step = kind in (Kind.GRAPHS_IN_EVALUATION, Kind.GATHERED_LOGITS, Kind.WEIGHTS, Kind.COLLECTION)
+    if need.room is None or need.fits or is_no_step:
         return None
     return need.total - need.room
 

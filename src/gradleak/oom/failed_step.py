@@ -21,7 +21,7 @@ from gradleak.oom.step.meter import StepMeter
 from gradleak.oom.step.profile import Profile, activations_among, profile_by_weights, profile_of
 from gradleak.oom.step.recording import Recording
 from gradleak.oom.step.saved import look_into
-from gradleak.oom.step.storages import Tally
+from gradleak.oom.step.storages import Tally, own_bytes, plain_tensors
 from gradleak.trace.lines import Line
 
 # Tensors of a parameter's size that an optimizer keeps for it, for when it has made none yet.
@@ -64,6 +64,9 @@ class FailedStep:
     """Earlier batches that compare with `batch`."""
     measured_batch: Batch = field(default_factory=dict)
     """Likewise, that of the step whose activations are known."""
+    weights: int = 0
+    """Of the models, on whatever device they are."""
+    weights_in_half_precision: int = 0
     trainable: int = 0
     full_precision_weights: int = 0
     optimizer: str | None = None
@@ -83,6 +86,7 @@ def measure_failure(call_stack: CallStack, pool: Pool, snapshot: Snapshot, meter
     failure.is_evaluating = bool(models) and not any(vars(module).get("training") for module in models)
     _measure_parts(failure, call_stack, pool, inventory, recording, snapshot)
     _compare_batch(failure, call_stack, meter)
+    _weigh_models(failure, inventory)
     _foresee_state(failure, inventory, pool.device)
     return failure
 
@@ -157,6 +161,16 @@ def _compare_batch(failure: FailedStep, call_stack: CallStack, meter: StepMeter)
         traced = next(iter(failure.so_far.model_inputs.values()), {})
         failure.batch = traced or call_stack.model_inputs
         failure.batch_name = "input"
+
+
+def _weigh_models(failure: FailedStep, inventory: Inventory) -> None:
+    """By their shapes, as a weight on the meta device has no storage yet."""
+    for parameter in {id(parameter): parameter for parameter in inventory.parameters}.values():
+        for weight in plain_tensors(parameter):
+            size = own_bytes(weight)
+            failure.weights += size
+            is_full = torch_private.read(weight, "dtype") is torch.float32
+            failure.weights_in_half_precision += size // 2 if is_full else size
 
 
 def _foresee_state(failure: FailedStep, inventory: Inventory, device: str) -> None:

@@ -28,6 +28,8 @@ class Need:
     """What the step can have."""
     is_lower_bound: bool = False
     """Whether so little of the step had run that its largest tensors may be unknown."""
+    is_extrapolated: bool = False
+    """Whether most of it is taken from the few modules that ran. Then it can be far too high as well."""
 
     @property
     def weight_copies(self) -> int:
@@ -50,7 +52,7 @@ class Need:
 def estimate(failure: FailedStep, pool: Pool, measured: Profile | None, is_evaluating: bool) -> Need:
     parts = failure.parts
     asked = pool.asked or 0
-    is_lower_bound = False
+    is_lower_bound = is_extrapolated = False
     if is_evaluating:
         profile = failure.so_far
         is_lower_bound = True
@@ -62,7 +64,8 @@ def estimate(failure: FailedStep, pool: Pool, measured: Profile | None, is_evalu
             profile = _scaled(profile, failure.so_far.bytes / max(profile.bytes, 1))
     elif failure.stage == "forward" and failure.trainable:
         profile = completed(failure, asked)
-        is_lower_bound = ran_little(failure) or 4 * failure.so_far.bytes < profile.bytes
+        is_extrapolated = ran_little(failure) or 4 * failure.so_far.bytes < profile.bytes
+        is_lower_bound = is_extrapolated
     else:
         profile = failure.so_far
         is_lower_bound = failure.stage != "optimizer"
@@ -80,7 +83,8 @@ def estimate(failure: FailedStep, pool: Pool, measured: Profile | None, is_evalu
     lasting = parts.get("gradients", 0) + parts.get("optimizer", 0)
     held = lasting + parts.get("activations", 0) + failure.in_flight
     room = None if pool.usable is None else pool.usable + held
-    return Need(profile, working, lasting if is_evaluating else failure.trainable + state, room, is_lower_bound)
+    fixed = lasting if is_evaluating else failure.trainable + state
+    return Need(profile, working, fixed, room, is_lower_bound, is_extrapolated)
 
 
 def largest_in(profile: Profile) -> int:

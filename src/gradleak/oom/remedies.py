@@ -22,6 +22,7 @@ _MOST_REMEDIES = 3
 _USABLE_SHARE = 0.9
 _SHARE_IF_UNSURE = 0.7
 _LEAST_SHARE = 0.05
+_NOT_OF_THE_STEP = (Kind.LEAK, Kind.OUTSIDE_TORCH, Kind.GRAPHS_IN_EVALUATION, Kind.GATHERED_LOGITS, Kind.COLLECTION)
 # Autocast runs these in float32 on a GPU. On the host it leaves all but the losses the type of their input.
 _FULL_PRECISION = re.compile(r"LayerNorm|GroupNorm|Softmax|Loss|Pow|Exp|Log|Sum|Rsqrt")
 _FULL_PRECISION_ON_HOST = re.compile(r"LayerNorm|LogSoftmax|Loss")
@@ -36,12 +37,14 @@ class Remedy(NamedTuple):
 
 def remedies_for(kind: Kind, evidence: Evidence) -> list[Remedy]:
     """The one that answers the cause, and then those that save most."""
+    if kind is Kind.WEIGHTS:
+        return list(_smaller_weights(evidence))
     direct = [*_answers(kind, evidence), *_free_leftovers(evidence.held.leftovers), *_gather_less(evidence)]
     need = evidence.need
     failure = evidence.failure
     # Nothing shows that a request far beyond any tensor of the usual steps has to do with the model or the batch.
     is_unrelated = kind is Kind.ONE_STEP and (evidence.pool.asked or 0) > 2 * largest_in(need.profile)
-    if kind in (Kind.LEAK, Kind.OUTSIDE_TORCH, Kind.GRAPHS_IN_EVALUATION, Kind.COLLECTION) or is_unrelated:
+    if kind in _NOT_OF_THE_STEP or is_unrelated:
         return direct
     general = [*_smaller_batch(evidence)]
     if evidence.is_evaluating:
@@ -86,12 +89,19 @@ def _free_leftovers(leftovers: Sequence[Leftover]) -> Iterator[Remedy]:
 
 
 def _gather_less(evidence: Evidence) -> Iterator[Remedy]:
-    """The logits that the Trainer has gathered are most of an evaluation's other tensors."""
-    gathered = evidence.failure.parts.get("other_tensors", 0)
-    is_large = gathered >= _LEAST_SHARE * sum(evidence.failure.parts.values())
-    if evidence.is_evaluating and evidence.settings.gathered_examples and is_large:
-        can_move = evidence.pool.is_gpu and not evidence.settings.gathers_on_host
-        yield _remedy("gather_on_host" if can_move else "gather_less", 0)
+    if evidence.gathered <= _LEAST_SHARE * sum(evidence.failure.parts.values()):
+        return
+    yield _remedy("gather_less", 0)
+    is_host_too_small = any(risk.facts.get("fits_on_host") is False for risk in evidence.run.risks)
+    if evidence.pool.is_gpu and not (evidence.settings.gathers_on_host or is_host_too_small):
+        yield _remedy("gather_on_host", 0)
+
+
+def _smaller_weights(evidence: Evidence) -> Iterator[Remedy]:
+    failure = evidence.failure
+    if failure.weights_in_half_precision <= _USABLE_SHARE * evidence.pool.within_reach:
+        yield _remedy("half_weights", failure.weights - failure.weights_in_half_precision)
+    yield _remedy("shard_weights", 0)
 
 
 def _half_weights(evidence: Evidence) -> Iterator[Remedy]:

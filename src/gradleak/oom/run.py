@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradleak.detect.trends import Trends
+from gradleak.report.cause import Cause
 from gradleak.report.finding import Finding
 
 
@@ -20,3 +21,5 @@ class Run:
     trends: Trends
     was_watched: bool = True
     """False if the monitor started only after the error, so that `steps` means nothing."""
+    risks: Sequence[Cause] = ()
+    """What was foreseen not to fit."""

@@ -108,6 +108,16 @@ def _graphs_in_evaluation(facts: _Facts) -> str:
     return f"{_evaluation_phase(facts)} never fitted, as it builds graphs. It had saved {saved} for a backward."
 
 
+def _gathered_logits(facts: _Facts) -> str:
+    return f"the Trainer gathers the logits of the whole evaluation set. It had {units.size(facts['gathered'])} so far."
+
+
+def _weights(facts: _Facts) -> str:
+    weights = units.size(facts["weights"])
+    room = units.size(facts["within_reach"])
+    return f"the model's weights do not fit. They take {weights}, and torch can have {room} of {facts['device']}."
+
+
 def _evaluation(facts: _Facts) -> str:
     return f"a step of {_evaluation_phase(facts)} never fitted{_with_batch(facts)}."
 
@@ -145,6 +155,8 @@ _HEADLINES = {
     "other_process": _other_process,
     "outside_torch": _outside_torch,
     "graphs_in_evaluation": _graphs_in_evaluation,
+    "gathered_logits": _gathered_logits,
+    "weights": _weights,
     "evaluation": _evaluation,
     "optimizer_state": _optimizer_state,
     "first_step": _first_step,
@@ -208,5 +220,8 @@ def _parts(facts: _Facts) -> list[str]:
 def _need(facts: _Facts) -> str:
     if facts["lacking"] is None:
         return "What would help:"
+    if facts["is_extrapolated"]:
+        lacking = units.size(facts["lacking"])
+        return f"If the modules to come are like the few that ran, the step needs {lacking} more. What would help:"
     about = "at least" if facts["is_lower_bound"] else "about"
     return f"The whole step needs {about} {units.size(facts['lacking'])} more than there is. What would help:"

@@ -29,6 +29,7 @@ _ACTIONS = {
     "gradient_checkpointing": "Checkpoint each {block} of {module} (gradient_checkpointing=True)",
     "mixed_precision": "Train in mixed precision",
     "half_weights": "Load the weights in half precision, as with model.to(torch.bfloat16)",
+    "shard_weights": "Shard the model over several devices, quantize it, or use a smaller one",
     "gather_on_host": "Set eval_accumulation_steps=1, so that the logits are gathered on the host",
     "gather_less": "Give the Trainer a preprocess_logits_for_metrics that keeps only what the metric needs",
 }
