@@ -110,6 +110,25 @@ def test_a_step_that_fails_in_its_first_layers_gets_no_promise():
     assert " or less in place of 512" in text_of(report)
 
 
+def test_a_request_before_any_step_is_not_blamed_on_a_batch():
+    model = Model()
+    with room_of(50), contextlib.suppress(RuntimeError), Watcher() as watcher:
+        model(torch.ones(MIB, 100))
+    facts = watcher.report.cause.facts
+    assert (facts["is_before_any_step"], facts["lacking"], facts["remedies"]) == (True, None, [])
+
+
+@needs_saved_tensors
+def test_a_larger_batch_in_an_evaluation_that_builds_graphs_is_told_no_grad():
+    def evaluate(step):
+        if step == 6:
+            model.eval()
+            model(torch.ones(160, 32))
+
+    report = within(40, model := Model(), [(8, 32)] * 8, before_step=evaluate)
+    assert (report.cause.kind, report.cause.facts["remedies"][0]["id"]) == ("graphs_in_evaluation", "no_grad")
+
+
 def test_a_holder_in_a_function_that_the_error_has_ended_is_not_called_released():
     def loop(watcher):
         outputs = []

@@ -66,6 +66,15 @@ class Evidence:
         return self.meter.profile.bytes if self.meter.profile else 0
 
     @property
+    def is_before_any_step(self) -> bool:
+        """Whether the request came with no batch and no model at work, as when a data set is loaded."""
+        failure = self.failure
+        if not failure.parts:
+            return False  # The step could not be measured.
+        has_begun = failure.running or failure.batch or failure.so_far.input_bytes or failure.parts.get("activations")
+        return not (self.run.steps or has_begun) and failure.stage == "step"
+
+    @property
     def gathered(self) -> int:
         """At most so many bytes are the logits that a Trainer's evaluation has gathered."""
         if not (self.is_evaluating and self.settings.gathered_examples):
@@ -92,7 +101,10 @@ def kind_of(evidence: Evidence) -> Kind:
         Kind.GRAPHS_IN_EVALUATION: _graphs_in_evaluation(evidence),
         Kind.GATHERED_LOGITS: _gathered_logits(evidence),
     }
-    # They would have outgrown any cache too.
+    # An evaluation's batch is often larger on purpose, as it should need no graph.
+    if blame[Kind.GRAPHS_IN_EVALUATION]:
+        blame[Kind.BATCH] = 0
+    # Logits would have outgrown any cache too.
     if blame[Kind.GATHERED_LOGITS]:
         blame[Kind.FRAGMENTATION] = 0
     # A leak would have used up any memory that the others left it, and it fragments the cache as it goes.

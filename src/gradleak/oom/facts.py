@@ -38,6 +38,7 @@ def _of_the_step(evidence: Evidence) -> dict[str, Any]:
     module = failure.running[-1] if failure.running else None
     return {
         "stage": failure.stage,
+        "is_before_any_step": evidence.is_before_any_step,
         "module": module,
         "module_class": None if module is None else failure.layers[module].kind,
         "location": failure.line.location if failure.line else None,
@@ -96,7 +97,7 @@ def _of_the_leak(leak: Leak) -> dict[str, Any]:
 def _lacking(kind: Kind, evidence: Evidence) -> int | None:
     need = evidence.need
     is_no_step = kind in (Kind.GRAPHS_IN_EVALUATION, Kind.GATHERED_LOGITS, Kind.WEIGHTS, Kind.COLLECTION)
-    if need.room is None or need.fits or is_no_step:
+    if need.room is None or need.fits or is_no_step or evidence.is_before_any_step:
         return None
     return need.total - need.room
 

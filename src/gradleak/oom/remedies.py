@@ -44,7 +44,7 @@ def remedies_for(kind: Kind, evidence: Evidence) -> list[Remedy]:
     failure = evidence.failure
     # Nothing shows that a request far beyond any tensor of the usual steps has to do with the model or the batch.
     is_unrelated = kind is Kind.ONE_STEP and (evidence.pool.asked or 0) > 2 * largest_in(need.profile)
-    if kind in _NOT_OF_THE_STEP or is_unrelated:
+    if kind in _NOT_OF_THE_STEP or is_unrelated or evidence.is_before_any_step:
         return direct
     general = [*_smaller_batch(evidence)]
     if evidence.is_evaluating:

@@ -132,6 +132,8 @@ def _optimizer_state(facts: _Facts) -> str:
 
 
 def _first_step(facts: _Facts) -> str:
+    if facts["is_before_any_step"]:
+        return "a request before the first step was too large. No model had run yet."
     return f"the first step never fitted{_with_batch(facts)}. That one step was too large."
 
 
