@@ -99,7 +99,7 @@ def fill_nine_tenths(item_mib, step_mib):
     return watcher.report.halted
 
 
-@pytest.mark.parametrize(("item_mib", "step_mib"), [(0.25, 1), (2, 1), (2, 320), (4, 100), (32, 1), (64, 1)])
+@pytest.mark.parametrize(("item_mib", "step_mib"), [(0.25, 1), (2, 1), (2, 320), (4, 100), (32, 1), (64, 1), (90, 100)])
 def test_a_buffer_that_takes_nine_tenths_of_the_free_memory_finishes(item_mib, step_mib):
     assert not apart(fill_nine_tenths, item_mib, step_mib)
 

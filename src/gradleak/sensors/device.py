@@ -24,14 +24,16 @@ _SEGMENTS_KEPT = 2
 _ALLOCATIONS_KEPT = 16
 # Torch carves blocks of 1 to 10 MiB from segments of this size, and smaller ones from segments of 2 MiB.
 _LARGEST_SHARED_SEGMENT = 20 * 1024**2
+_SEGMENT_ROUNDING = 2 * 1024**2
 # A peak counter that shows less than this share of what the cache suggests has been reset, or is stuck at start-up's.
 _CREDIBLE_SHARE = 1 / 8
 
 
 class _Counters(NamedTuple):
-    """The allocator's running totals at one step."""
+    """The allocator's counters at one step. All but `level` are running totals."""
 
     step: int = 0
+    level: int = 0
     allocated: int = 0
     taken: int = 0
     """Bytes from the driver."""
@@ -186,6 +188,7 @@ class Device:
         before = self._counters
         now = self._counters = _Counters(
             step,
+            level=self.figures["gpu_allocated"],
             allocated=statistic("allocated_bytes", "allocated"),
             taken=statistic("reserved_bytes", "allocated"),
             released=statistic("reserved_bytes", "freed"),
@@ -197,8 +200,10 @@ class Device:
         if self._splits and now.taken > before.taken:
             self._is_expandable = now.segments == before.segments
             mean_size = (now.taken - before.taken) / max(1, now.segments - before.segments)
-            self._segment_sizes.append(mean_size)
             # What is kept may pin the segments of large activations, which are then replaced one after another.
+            # A segment of about a step's growth is that growth itself, which the rate already counts.
+            kept_per_step = (now.level - before.level) / (step - before.step)
+            self._segment_sizes.append(mean_size if mean_size > kept_per_step + _SEGMENT_ROUNDING else 0)
             is_repeated = len(self._segment_sizes) == _SEGMENTS_KEPT and not self._is_expandable
             repeated = min(self._segment_sizes) if is_repeated else 0
             self._segment_bytes = max(repeated, min(mean_size, _LARGEST_SHARED_SEGMENT))
