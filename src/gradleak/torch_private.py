@@ -70,7 +70,8 @@ _AccumulateGrad = _find("_C._functions.AccumulateGrad")
 _TensorBase: Any = Tensor.__mro__[1]
 requires_grad: Callable[[Tensor], bool] = _TensorBase.requires_grad.__get__
 is_leaf: Callable[[Tensor], bool] = _TensorBase.is_leaf.__get__
-grad_of: Callable[[Tensor], Tensor | None] = _TensorBase.grad.__get__
+unguarded_grad_of: Callable[[Tensor], Tensor | None] = _TensorBase.grad.__get__
+"""It can crash beside another thread. Use `heap.gradients.grad_of`."""
 base_of: Callable[[Tensor], Tensor | None] = _TensorBase._base.__get__
 hooks_of: Callable[[Tensor], dict[int, Any] | None] = _TensorBase._backward_hooks.__get__
 _grad_fn: Callable[[Tensor], Node] = _TensorBase.grad_fn.__get__

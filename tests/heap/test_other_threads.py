@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from support import only, run_script
 import gradleak
 from gradleak import Watcher
 from gradleak.heap import collector
+from gradleak.heap.gradients import grad_of
 
 
 def test_a_thread_that_fills_tuples_survives_every_listing():
@@ -43,6 +45,44 @@ def test_a_thread_that_fills_tuples_survives_every_listing():
         is_done.set()
         thread.join()
     assert errors == []
+
+
+CLEARS_GRADIENTS = """
+import threading, time, torch
+from gradleak.heap.gradients import grad_of
+
+weight, sizes = torch.zeros(512, 512, requires_grad=True), set()
+
+def read():
+    for _ in range(3000):
+        gradient = grad_of(weight)
+        sizes.add(0 if gradient is None else gradient.untyped_storage().nbytes())
+        del gradient
+        time.sleep(0)
+
+thread = threading.Thread(target=read)
+thread.start()
+while thread.is_alive():
+    weight.grad = torch.ones(512, 512)
+    time.sleep(0)
+    weight.grad = None
+print(max(sizes))
+"""
+
+
+def test_a_gradient_is_not_read_while_another_thread_clears_it():
+    result = run_script(CLEARS_GRADIENTS)
+    assert (result.returncode, result.stdout) == (0, f"{4 * 512 * 512}\n"), result.stderr
+
+
+def test_reading_a_gradient_keeps_nothing_alive():
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    references = weakref.ref(weight), weakref.ref(weight.grad)
+    with collector.collector_paused():
+        assert grad_of(weight) is weight.grad
+        del weight
+        assert [reference() for reference in references] == [None, None]
 
 
 SMALL_STACK = """

@@ -15,6 +15,7 @@ from gradleak.autograd.walk import SIZING_CAP, Walk, walk
 from gradleak.explain.function_cycles import leads_to
 from gradleak.explain.leak import Cause, Leak, at_lines
 from gradleak.heap import objects
+from gradleak.heap.gradients import grad_of
 from gradleak.heap.objects import Category, Shapes
 from gradleak.heap.reach import tensors_in
 from gradleak.heap.snapshot import Snapshot
@@ -61,7 +62,7 @@ def sort_of(tensor: Tensor) -> str:
         return "hooked"
     if torch_private.has_graph(tensor):
         return "graph" if torch_private.base_of(tensor) is None else "view"
-    grad = torch_private.grad_of(tensor)
+    grad = grad_of(tensor)
     return "graph in grad" if grad is not None and torch_private.has_graph(grad) else "leaf"
 
 
@@ -146,7 +147,7 @@ def _hook_leak(hook: object, origin: Origin | None, evidence: Evidence) -> Leak:
 
 
 def _create_graph(evidence: Evidence) -> Leak | None:
-    grads = [grad for leaf in evidence.tensors if (grad := torch_private.grad_of(leaf)) is not None]
+    grads = [grad for leaf in evidence.tensors if (grad := grad_of(leaf)) is not None]
     reached = {id(leaf.variable) for _, leaf in evidence.graph_of(grads).leaves}
     if reached.isdisjoint(map(id, evidence.tensors)):
         return None

@@ -35,7 +35,9 @@ def collector_paused() -> Iterator[None]:
     """The monitor's own temporaries must not set off a collection, which would erase a leak and cost time."""
     was_collecting = gc.isenabled()
     try:
-        gc.disable()
+        # If another thread has paused it, that one may resume it at any moment.
+        if was_collecting:
+            gc.disable()
         yield
     finally:
         if was_collecting:

@@ -25,6 +25,7 @@ import torch
 
 from gradleak import torch_private
 from gradleak.faults import reraise_if_signal, suppress
+from gradleak.heap.gradients import grad_of
 
 SCALARS = frozenset(map(id, (int, float, complex, str, bytes, bytearray, bool, type(None))))
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -264,7 +265,7 @@ def _tensor_edges(tensor: torch.Tensor) -> Iterator[Edge]:
     if hooks := torch_private.hooks_of(tensor):
         yield Link.ATTRIBUTE, "_backward_hooks", hooks
     if torch_private.requires_grad(tensor) and not torch_private.has_graph(tensor):
-        yield Link.ATTRIBUTE, "grad", torch_private.grad_of(tensor)
+        yield Link.ATTRIBUTE, "grad", grad_of(tensor)
 
 
 def _hidden_edges(obj: object, shape: Shape) -> list[Edge]:

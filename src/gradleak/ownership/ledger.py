@@ -33,6 +33,7 @@ from gradleak.heap.collector import (
     young_garbage,
 )
 from gradleak.heap.frames import running_functions
+from gradleak.heap.gradients import grad_of
 from gradleak.heap.sizes import BYTES_PER_TENSOR, storages_of
 from gradleak.heap.snapshot import Place, Snapshot
 from gradleak.ownership.graphs import GraphReader
@@ -293,7 +294,7 @@ class _ArrayMemory:
 def with_gradients(tensors: list[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         yield tensor
-        if torch_private.is_leaf(tensor) and (gradient := torch_private.grad_of(tensor)) is not None:
+        if torch_private.is_leaf(tensor) and (gradient := grad_of(tensor)) is not None:
             yield gradient
 
 

@@ -27,6 +27,7 @@ from gradleak.heap.collector import (
     with_subclasses,
 )
 from gradleak.heap.frames import running_frames, running_functions
+from gradleak.heap.gradients import grad_of
 from gradleak.heap.referrers import Search
 from gradleak.ownership.graphs import GraphReader
 from gradleak.ownership.starting_points import (
@@ -207,7 +208,7 @@ class Routes:
         for tensor in tensors:
             self._link(tensor, "._base", wanted & {id(torch_private.base_of(tensor))})
             if torch_private.is_leaf(tensor):
-                self._link(tensor, ".grad", wanted & {id(torch_private.grad_of(tensor))})
+                self._link(tensor, ".grad", wanted & {id(grad_of(tensor))})
         heads = list(filter(torch_private.has_graph, tensors))
         if self._in_graphs(heads, wanted):
             for head in heads:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from gradleak import torch_private
 from gradleak.heap import objects
+from gradleak.heap.gradients import grad_of
 from gradleak.heap.sizes import CUDA_BLOCK, storages_of
 from gradleak.ownership.headings import kind_of
 from gradleak.ownership.ledger import Account, Ledger
@@ -103,4 +104,4 @@ def _bytes_shown(tensor: Tensor) -> int:
 
 
 def _has_gradient(tensor: Tensor) -> bool:
-    return torch_private.is_leaf(tensor) and torch_private.grad_of(tensor) is not None
+    return torch_private.is_leaf(tensor) and grad_of(tensor) is not None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.heap import objects
+from gradleak.heap.gradients import grad_of
 from gradleak.heap.objects import Shapes
 from gradleak.heap.sizes import storages_of
 
@@ -24,7 +25,7 @@ def plain_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:
-    return torch_private.grad_of(tensor) if torch_private.is_leaf(tensor) else None
+    return grad_of(tensor) if torch_private.is_leaf(tensor) else None
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
