@@ -47,6 +47,7 @@ _STEP = "watching a batch"
 _AGREEING = "reaching the other ranks"
 _DESCRIBING = "describing the run"
 _EXPLAINING = "explaining the out-of-memory error"
+_REPORTING = "reporting on the failed run"
 
 
 class Session:
@@ -235,7 +236,12 @@ class Session:
         # `except MemoryError: sys.exit(1)` has the real error behind it.
         if isinstance(error, SystemExit) and error.code and error.__context__ is not None:
             error = error.__context__
-        self._faults.attempt("reporting on the failed run", self._report_alone, error)
+        try:
+            self._faults.attempt(_REPORTING, self._report_alone, error)
+        except Exception:
+            # A signal handler has raised, as torch's does when the loader worker that caused `error` has ended.
+            self._faults.attempt(_REPORTING, self._report_alone, error)
+            raise
 
     def _go_on(self) -> None:
         if not (self.report.halted or self.report.error):

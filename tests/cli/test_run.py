@@ -228,7 +228,30 @@ raise ConnectionResetError
 """
 
 
-@pytest.mark.parametrize("job", [KILLS_A_WORKER, KILLS_A_WORKER_IN_MID_HANDOVER], ids=["any time", "in mid-handover"])
+# A dying worker's sockets close before it has ended, so torch's SIGCHLD handler may raise while the report is made.
+KILLS_A_WORKER_SLOWLY = """
+import atexit, multiprocessing, os, signal, time, torch
+loader = torch.utils.data.DataLoader(torch.ones(100, 4), num_workers=1, multiprocessing_context="fork")
+model, batches = torch.nn.Linear(4, 4), iter(loader)
+for _ in range(5):
+    model(next(batches)).sum().backward()
+dying = []
+atexit.register(dying.extend, multiprocessing.active_children())
+class Reset(ConnectionResetError):
+    def __str__(self):
+        if dying:
+            os.kill(dying.pop().pid, signal.SIGKILL)
+            time.sleep(60)
+        return "by peer"
+raise Reset
+"""
+
+
+@pytest.mark.parametrize(
+    "job",
+    [KILLS_A_WORKER, KILLS_A_WORKER_IN_MID_HANDOVER, KILLS_A_WORKER_SLOWLY],
+    ids=["any time", "in mid-handover", "while the report is made"],
+)
 def test_a_killed_loader_worker_is_named_last(run, job):
     Path("job.py").write_text(job)
     result = run("job.py")

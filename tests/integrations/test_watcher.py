@@ -1,3 +1,4 @@
+import signal
 import weakref
 from pathlib import Path
 
@@ -184,6 +185,33 @@ def test_explains_running_out_of_memory():
     with pytest.raises(MemoryError):
         run()
     assert "one step was too large" in str(watcher.report)
+
+
+def test_a_signal_handler_that_raises_while_the_last_report_is_made_does_not_lose_it():
+    pending = [signal.SIGTERM]
+
+    class Failure(Exception):
+        def __str__(self):
+            if pending:
+                signal.raise_signal(pending.pop())
+            return "no data"
+
+    def time_out(number, frame):
+        raise TimeoutError
+
+    def run():
+        with Watcher(dirpath="out") as watcher:
+            train(watcher, 20)
+            raise Failure
+
+    earlier = signal.signal(signal.SIGTERM, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            run()
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    report = Report.load("out/report.json")
+    assert (report.finished, report.steps, report.error) == (True, 20, "Failure: no data")
 
 
 def test_misuse_is_explained():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import re
 import signal
 import sys
@@ -40,12 +39,7 @@ def watch_loaders(settings: Settings) -> None:
         original(key, pids)
         faults.run("watching the loader's workers", _describe, settings, sys._getframe(1), pids)
 
-    def at_exit() -> None:
-        if isinstance(error := getattr(sys, "last_value", None), Exception):
-            faults.run("watching the loader's workers", report_worker_failure, settings, error)
-
     setattr(signal_handling, "_set_worker_pids", set_worker_pids)  # noqa: B010
-    atexit.register(at_exit)
 
 
 def report_worker_failure(settings: Settings, error: BaseException) -> None:

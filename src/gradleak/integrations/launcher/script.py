@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Callable
 
@@ -117,9 +118,13 @@ class Script:
 
     def error_caught(self, error: Exception) -> None:
         """Whether it ends the run is not known yet, but only now can its frames be seen."""
-        self._faults.run("watching the loader's workers", report_worker_failure, self._settings, error)
+        self._check_workers(error)
         if self._is_watching() and error.__traceback__ is not None and not isinstance(error, LeakError):
             self._lock.run(self._faults.attempt, "explaining the error", self._note_error, error)
+
+    def _check_workers(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            self._faults.run("watching the loader's workers", report_worker_failure, self._settings, error)
 
     def _is_watching(self) -> bool:
         """A Trainer's callback and a Watcher count the steps themselves."""
@@ -217,7 +222,12 @@ class Script:
             self._faults.attempt("ending the run", caught.run.end, None, False)
 
     def _at_exit(self) -> None:
-        self.end(_last_error())
+        error = _last_error()
+        try:
+            self.end(error)
+        finally:
+            # Last, as a killed worker's sockets close a moment before it has ended.
+            self._check_workers(error)
 
     def end(self, error: BaseException | None) -> None:
         """Writes the last reports. `error` is what has ended the script."""
@@ -229,12 +239,15 @@ class Script:
         self._end_runs(error)
 
     def _end_runs(self, error: BaseException | None) -> None:
-        runs = [self._caught.run if self._caught else None, self._evaluation, self._training]
-        for run in dict.fromkeys(filter(None, runs)):
-            self._faults.attempt("ending the run", run.end, error, self._training not in (None, run))
-            # Any other error belongs to the loop that was running.
-            if not isinstance(error, LeakError):
-                error = None
+        latest_first = [self._caught.run if self._caught else None, self._evaluation, self._training]
+        runs = list(dict.fromkeys(filter(None, latest_first)))
+        # The stack ends every run, even if a signal handler raises while it ends one.
+        with ExitStack() as stack:
+            for run in reversed(runs):
+                # Any other error belongs to the loop that was running.
+                own_error = error if run is runs[0] or isinstance(error, LeakError) else None
+                is_beside_training = self._training not in (None, run)
+                stack.callback(self._faults.attempt, "ending the run", run.end, own_error, is_beside_training)
         self._training = self._evaluation = self._caught = None
 
 
