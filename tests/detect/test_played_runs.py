@@ -1,5 +1,6 @@
 """Trends, the budget and the report's file, on played readings."""
 
+import dataclasses
 import random
 
 import pytest
@@ -32,6 +33,41 @@ def test_growth_is_suspected_soon_after_it_begins(start):
     finding = only(Machine(lambda step: max(0, step - start) * 50_000).play(start + 600))
     assert (finding.confirmed, finding.bytes_per_step) == (False, pytest.approx(50_000, rel=0.1))
     assert start + 100 <= finding.step <= start + 300
+
+
+class SlowToRead(Machine):
+    """One sensor shows `level(step)`. From `slow_from` on, a reading of it takes 40 ms."""
+
+    def __init__(self, sensor, level, slow_from):
+        super().__init__()
+        self.sensor, self.level, self.slow_from = sensor, level, slow_from
+        self.slow_readings = 0
+
+    def sensors(self):
+        return dataclasses.replace(super().sensors(), **{self.sensor: self.read})
+
+    def read(self):
+        self.slow_readings += self.step >= self.slow_from
+        return 50 * MIB + self.level(self.step)
+
+    def play(self, steps):
+        clock = SteadyClock()
+        clock.cpu = lambda: 0.04 * self.slow_readings
+        return super().play(steps, clock)
+
+
+@pytest.mark.parametrize("sensor", ["heap", "python_bytes"])
+@pytest.mark.parametrize("slow_from", [150, 190, 200, 210])
+def test_a_cache_that_has_filled_is_no_finding_though_it_has_become_slow_to_read(sensor, slow_from):
+    machine = SlowToRead(sensor, lambda step: min(step, 200) * 90_000, slow_from)
+    assert machine.play(400).findings == []
+
+
+@pytest.mark.parametrize("sensor", ["heap", "python_bytes"])
+def test_a_leak_stays_a_finding_though_it_has_become_slow_to_read(sensor):
+    machine = SlowToRead(sensor, lambda step: step * 90_000, slow_from=200)
+    assert only(machine.play(10_000)).bytes_so_far == pytest.approx(10_000 * 90_000, rel=0.1)
+    assert machine.slow_readings < 200
 
 
 @pytest.mark.parametrize("steps_to_death", [30, 400, 20_000])

@@ -72,6 +72,7 @@ class Unexplained:
             if self._is_due(name, growth, look) or name in earlier:
                 self._reported.add(name)
                 leaks.append(self.describe(name, growth, snapshot, look))
+        self._memory.keep_reading(self._reported)
         return leaks
 
     def is_explained(self, candidates: Sequence[Candidate], measure: str, growth: Growth, look: Look) -> bool:

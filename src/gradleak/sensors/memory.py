@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 import psutil
 import torch
@@ -100,6 +101,14 @@ class Memory:
     def recount_python(self) -> None:
         """Have the next sample count Python's objects, as the monitor has just made some."""
         self._python.hurry()
+
+    def keep_reading(self, measures: Container[str]) -> None:
+        """Findings rest on these. However slow they are to read, only new readings can tell if the growth goes on."""
+        for name, sensor in (("host_heap", self._heap), ("python", self._python)):
+            if name in measures:
+                sensor.limit_wait(self._longest_rest(self._wait))
+            else:
+                sensor.limit_wait()
 
     def peaks(self) -> dict[str, int]:
         """The run's highest so far: resident memory for "cpu", and what torch has allocated for an accelerator."""

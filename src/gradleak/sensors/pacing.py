@@ -31,6 +31,7 @@ class Paced(Generic[_T]):
         # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
         self._is_erratic = is_erratic or sys.platform == "win32"
         self.longest_cheap_wait = longest_cheap_wait
+        self._longest_wait = sys.maxsize
         self._wait = 0
         self._is_cheap = True
         self._credit = _CREDIT_SECONDS
@@ -52,6 +53,11 @@ class Paced(Generic[_T]):
     def hurry(self, steps: int = 0) -> None:
         self._wait = min(self._wait, steps)
 
+    def limit_wait(self, steps: int = sys.maxsize) -> None:
+        """From now on it is due every `steps` at the latest, whatever it costs."""
+        self._longest_wait = steps
+        self.hurry(steps)
+
     def read(self, step_seconds: float) -> _T:
         start = self._clock.cpu()
         value = self._read()
@@ -64,5 +70,6 @@ class Paced(Generic[_T]):
             self._credit -= cost
             self._is_cheap = True
         if self._is_cheap:
-            self._wait = min(self._wait, self.longest_cheap_wait)
+            self.hurry(self.longest_cheap_wait)
+        self.hurry(self._longest_wait)
         return value
