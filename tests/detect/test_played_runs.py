@@ -1,6 +1,7 @@
 """Trends, the budget and the report's file, on played readings."""
 
 import dataclasses
+import math
 import random
 
 import pytest
@@ -36,18 +37,19 @@ def test_growth_is_suspected_soon_after_it_begins(start):
 
 
 class SlowToRead(Machine):
-    """One sensor shows `level(step)`. From `slow_from` on, a reading of it takes 40 ms."""
+    """One sensor shows `level(step)`. From `slow_from` on, so many readings of it take 40 ms each."""
 
-    def __init__(self, sensor, level, slow_from):
+    def __init__(self, sensor, level, slow_from, times=math.inf):
         super().__init__()
-        self.sensor, self.level, self.slow_from = sensor, level, slow_from
+        self.sensor, self.level, self.slow_from, self.times = sensor, level, slow_from, times
         self.slow_readings = 0
 
     def sensors(self):
         return dataclasses.replace(super().sensors(), **{self.sensor: self.read})
 
     def read(self):
-        self.slow_readings += self.step >= self.slow_from
+        if self.step >= self.slow_from and self.slow_readings < self.times:
+            self.slow_readings += 1
         return 50 * MIB + self.level(self.step)
 
     def play(self, steps):
@@ -68,6 +70,13 @@ def test_a_leak_stays_a_finding_though_it_has_become_slow_to_read(sensor):
     machine = SlowToRead(sensor, lambda step: step * 90_000, slow_from=200)
     assert only(machine.play(10_000)).bytes_so_far == pytest.approx(10_000 * 90_000, rel=0.1)
     assert machine.slow_readings < 200
+
+
+@pytest.mark.parametrize("sensor", ["heap", "python_bytes"])
+@pytest.mark.parametrize("slow_from", [1, 30])
+def test_one_slow_reading_hides_no_leak(sensor, slow_from):
+    machine = SlowToRead(sensor, lambda step: step * 90_000, slow_from, times=1)
+    assert only(machine.play(400)).bytes_per_step == pytest.approx(90_000, rel=0.1)
 
 
 @pytest.mark.parametrize("steps_to_death", [30, 400, 20_000])

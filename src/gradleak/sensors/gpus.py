@@ -30,7 +30,7 @@ class Gpus:
         self._faults = faults
         self._wait = longest_cheap_wait
         self._gpus: list[Device] = []
-        self._device_wide = Paced(self._read_nvml, longest_cheap_wait, clock, is_erratic=True)
+        self._device_wide = Paced(self._read_nvml, longest_cheap_wait, clock)
         self._outside = (0, math.inf)
         """The step and the level of the last reading."""
         self._outside_climbs = False

@@ -21,21 +21,19 @@ _AFFORDABLE_SECONDS = _CREDIT_SECONDS / 10
 class Paced(Generic[_T]):
     """mallinfo2 takes 5 microseconds on a tidy heap and 40 milliseconds on a fragmented one.
 
-    Args:
-        is_erratic: One slow reading says nothing about the next, as when the first one starts a library.
+    The cost is the lesser of the last two readings'. One alone may be slow because it starts a library, or because
+    the machine stalls, or the clock is coarse.
     """
 
-    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int, clock: Clock, is_erratic: bool = False) -> None:
+    def __init__(self, read: Callable[[], _T], longest_cheap_wait: int, clock: Clock) -> None:
         self._read = read
         self._clock = clock
-        # Windows' thread clock ticks every 16 ms, so one slow reading there proves nothing.
-        self._is_erratic = is_erratic or sys.platform == "win32"
         self.longest_cheap_wait = longest_cheap_wait
         self._longest_wait = sys.maxsize
         self._wait = 0
         self._is_cheap = True
         self._credit = _CREDIT_SECONDS
-        self._last_cost = 0.0
+        self._cost = self._last_spent = 0.0
 
     def is_due(self, steps: int, wanted: bool) -> bool:
         """`steps` have passed since the last call. A reading that is `wanted` is taken early if it is cheap."""
@@ -44,7 +42,7 @@ class Paced(Generic[_T]):
 
     @property
     def is_affordable(self) -> bool:
-        return self._last_cost < _AFFORDABLE_SECONDS
+        return self._cost < _AFFORDABLE_SECONDS
 
     @property
     def steps_until_due(self) -> int:
@@ -62,8 +60,8 @@ class Paced(Generic[_T]):
         start = self._clock.cpu()
         value = self._read()
         spent = self._clock.cpu() - start
-        cost = min(spent, self._last_cost) if self._is_erratic else spent
-        self._last_cost = spent
+        cost = self._cost = min(spent, self._last_spent)
+        self._last_spent = spent
         self._wait = math.ceil(cost / max(_SECONDS_PER_STEP, _SHARE_OF_STEP * step_seconds))
         self._is_cheap = cost < _CHEAP_SECONDS
         if not self._is_cheap and cost < min(_AFFORDABLE_SECONDS, self._credit):

@@ -63,7 +63,7 @@ class SharedMemory:
         self.is_mostly_files = False
         self.longest_gap = math.inf
         """While it climbs, the steps that may pass until the next sample."""
-        self._paced = Paced(read, _CHEAP_WAIT, clock, is_erratic=True)
+        self._paced = Paced(read, _CHEAP_WAIT, clock)
         self._mapped = self._read_at = self._highest = self._steps = 0
 
     def has_moved(self, mapped: int, steps: int) -> bool:
