@@ -260,6 +260,20 @@ def test_a_killed_loader_worker_is_named_last(run, job):
     assert "worker" in result.stderr.rpartition("gradleak:")[2]
 
 
+def test_a_worker_that_is_still_dying_when_the_script_ends_is_named(run):
+    Path("job.py").write_text("""
+import multiprocessing, os, signal, threading, torch
+batches = iter(torch.utils.data.DataLoader(torch.ones(100, 4), num_workers=1, multiprocessing_context="fork"))
+(worker,) = multiprocessing.active_children()
+timer = threading.Timer(0.1, os.kill, (worker.pid, signal.SIGKILL))
+timer.daemon = True
+timer.start()
+raise EOFError
+""")
+    assert run("job.py").returncode == 1
+    assert (saved().cause.facts["victim"], saved().cause.facts["signal"]) == ("loader worker", "SIGKILL")
+
+
 USES_UP_DESCRIPTORS = """
 import os, resource, torch
 model = torch.nn.Linear(4, 4)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import signal
 import sys
+import time
 import weakref
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from gradleak.integrations.launcher.settings import Settings
 _KILLED = re.compile(r"DataLoader worker \(pid (\d+)\) is killed by signal: (Killed|Bus error)")
 _NO_SHARED_MEMORY = re.compile(r"unable to (allocate shared memory|write to file </torch_).*No space left")
 _MOST_CHAINED = 8
+_SECONDS_TO_DIE = 1.0
 
 _workers: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
@@ -51,6 +54,17 @@ def report_worker_failure(settings: Settings, error: BaseException) -> None:
         settings.tell(worker_failure={"pid": None, "signal": None})
     elif (worker := killed_worker()) is not None:
         settings.tell(worker_failure=worker._asdict())
+
+
+def wait_for_a_dying_worker(error: BaseException | None) -> None:
+    """Call it when the script has ended. A killed worker's sockets close a moment before it has ended."""
+    if not isinstance(error, (EOFError, ConnectionError)):
+        return
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    # Torch's SIGCHLD handler raises this once the worker has ended.
+    with contextlib.suppress(RuntimeError):
+        while _workers and killed_worker() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def killed_worker() -> KilledWorker | None:

@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 from gradleak import torch_private
 from gradleak.errors import LeakError
 from gradleak.faults import Faults
-from gradleak.integrations.launcher.loaders import report_worker_failure
+from gradleak.integrations.launcher.loaders import report_worker_failure, wait_for_a_dying_worker
 from gradleak.integrations.launcher.module_loops import ModuleLoops
 from gradleak.integrations.launcher.settings import Settings
 from gradleak.step_lock import StepLock
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gradleak.integrations.launcher.script_run import ScriptRun
 
 _BEFORE_OTHER_FINALIZERS = 1000
+_WATCHING_WORKERS = "watching the loader's workers"
 _BASE = "gradleak.integrations.base"
 # A script may run out of memory on every other batch, and carry on. Explaining that gets this much of its time.
 _SECONDS_FOR_EXPLAINING = 5.0
@@ -124,7 +125,7 @@ class Script:
 
     def _check_workers(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
-            self._faults.run("watching the loader's workers", report_worker_failure, self._settings, error)
+            self._faults.run(_WATCHING_WORKERS, report_worker_failure, self._settings, error)
 
     def _is_watching(self) -> bool:
         """A Trainer's callback and a Watcher count the steps themselves."""
@@ -224,9 +225,10 @@ class Script:
     def _at_exit(self) -> None:
         error = _last_error()
         try:
+            if not self._has_ended:
+                self._faults.run(_WATCHING_WORKERS, wait_for_a_dying_worker, error)
             self.end(error)
         finally:
-            # Last, as a killed worker's sockets close a moment before it has ended.
             self._check_workers(error)
 
     def end(self, error: BaseException | None) -> None:
