@@ -86,6 +86,8 @@ class Watch:
                 continue
             self._faults.run("following the target's processes", self._descendants.note, message)
             self._collector.note_processes(self._descendants.versions, self._descendants.has_had_session)
+            if "versions" in message:
+                self._update_due = 0.0  # A kill that takes this command too leaves only what is on the disk.
             if self._evidence is not None and ("threads" in message or "table" in message):
                 self._evidence.has_news = True
 
