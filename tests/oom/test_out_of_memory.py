@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.data import DataLoader
 
 from gradleak import LeakMonitor, Report, Watcher
+from gradleak.engine.step import Engine
 from gradleak.oom import is_out_of_memory, post_mortem, was_on_gpu
 from gradleak.oom.message import figures_in
 from gradleak.oom.step import meter
@@ -230,6 +231,22 @@ def test_a_leak_comes_first_however_fast_it_is(mib_a_step):
     assert report.out_of_memory[0].startswith("Cause: a leak."), str(report)
     assert "pl_module.kept" in text_of(report)
     assert "batch size" not in text_of(report)
+
+
+def test_a_look_that_comes_when_no_room_is_left_still_names_the_holder(monkeypatch):
+    look, kept = Engine._look, []
+
+    def look_with_no_room(*arguments):
+        with room_of(0):
+            return look(*arguments)
+
+    monkeypatch.setattr(Engine, "_look", look_with_no_room)
+    with Watcher(patience=20, roots={"kept": kept}) as watcher:
+        for _ in range(40):
+            kept.append([torch.ones(MIB // 16), *([] for _ in range(300))])
+            watcher.step()
+    # `room_of` itself leaks what it fills the heap's holes with, which may be a second finding.
+    assert "kept" in [finding.culprit for finding in watcher.report.findings]
 
 
 def test_a_small_leak_is_not_blamed_for_a_large_batch():

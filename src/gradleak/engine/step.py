@@ -292,7 +292,8 @@ class Engine:
         look.functions_seen = frozenset(graph.functions_seen if graph else ()) | self._charted_functions.keys()
         look.sees_gpu_tensors = self._trends.floors["gpu_allocated"].last_step > 0
         look.has_function_cycles = self._functions.has_growing_cycles
-        with self._tracing.paused(), _undisturbed():
+        # The look that decides on a halt comes when almost no room is left.
+        with self._post_mortem.reserve.lent_if_needed(), self._tracing.paused(), _undisturbed():
             outcome = self._faults.run(_DIAGNOSIS, self._take_look, look)
         if outcome is None:
             self._looker.look_without_snapshot(look)

@@ -42,11 +42,11 @@ class PostMortem:
         self._settings = settings
         self._sensors = sensors
         self._attempt = partial(faults.attempt, "explaining the out-of-memory error")
-        self._reserve = Reserve()
+        self.reserve = Reserve()
 
     def make_room(self) -> None:
         """Call it when the run has ended, before any other work."""
-        self._reserve.release()
+        self.reserve.release()
         self._meter.stop()
 
     def explain(
