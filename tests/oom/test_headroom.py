@@ -63,6 +63,20 @@ def run(step, steps=6, **options):
     return watcher.report
 
 
+@pytest.mark.parametrize("sizes", [(256, 32), (32, 256), (4, 32)])
+def test_an_evaluation_in_the_step_is_not_taken_for_its_batch(sizes):
+    model = nn.Sequential(nn.Linear(64, 4096), nn.ReLU(), nn.Linear(4096, 1))
+
+    def largest_batch(sizes):
+        def step(_):
+            losses = {size: model(torch.ones(size, 64)).sum() for size in sizes}
+            return losses[32]
+
+        return run(step).largest_batch
+
+    assert largest_batch(sizes) == pytest.approx(largest_batch([32]), rel=0.2)
+
+
 def test_the_closing_line_has_the_peak_the_room_and_the_largest_batch(caplog):
     model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1))
     with caplog.at_level(logging.INFO, "gradleak"):

@@ -148,8 +148,9 @@ class StepMeter:
         recording = self.recording or Recording()
         has_nodes = bool(sample.get("nodes_created"))
         stepped = [optimizer for ref in recording.optimizers if (optimizer := ref()) is not None]
+        inputs = recording.batch()
         if not self.batches.seen:
-            self.batches.find_variable(batch, next((inputs for _, inputs in recording.inputs if inputs), {}))
+            self.batches.find_variable(batch, inputs)
         shapes = self.batches.see(step, batch)
         self._optimizers = self._optimizers or list(map(weakref.ref, stepped))
         if self.profile is None and (self.memory is None or recording.backwards or not self._is_training):
@@ -158,7 +159,6 @@ class StepMeter:
             allocated = int(sample.get("gpu_allocated", 0))
             self.memory, profile = measure_parts(inventory, self.recording, awaits_backward, device, allocated)
             self._remember(inventory, recording, replace(profile, batch=shapes))
-            inputs = next((inputs for _, inputs in recording.inputs if inputs), {})
             if was_traced:
                 self._faults.run(_DEMAND, self._measure_demand, inventory, recording, shapes or inputs, awaits_backward)
             self.state_grew_by = step if self._states else 0

@@ -41,6 +41,12 @@ class Call(NamedTuple):
     caller: Call | None
     input_bytes: int
 
+    def outermost(self) -> Call:
+        call = self
+        while call.caller is not None:
+            call = call.caller
+        return call
+
     def modules(self) -> Iterator[Module]:
         """Innermost first. One that was made for the call alone has died."""
         call: Call | None = self
@@ -126,6 +132,20 @@ class Recording:
 
     def outermost(self) -> list[Module]:
         return list({id(module): module for ref, _ in self.inputs if (module := ref()) is not None}.values())
+
+    def batch(self) -> Batch:
+        """The first model's inputs. If the step also evaluates it, those of the call that a backward went through."""
+        calls = [call for call in self.calls if call.caller is None]
+        given = [(call, inputs) for call, (_, inputs) in zip(calls, self.inputs) if inputs]
+        if not given:
+            return {}
+        first, first_inputs = given[0]
+        savers = (self.call_at(storage.number) for recorded in self.passes for storage in recorded.saved.values())
+        trained = {id(call.outermost()) for call in savers if call is not None}
+        for call, inputs in given:
+            if call.module is first.module and id(call) in trained:
+                return inputs
+        return first_inputs
 
     def call_at(self, number: int) -> Call | None:
         """The innermost call that was running when the node with this sequence number was made."""
