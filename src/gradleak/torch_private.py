@@ -264,19 +264,16 @@ def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
                 yield data, slot.unpack_hook
 
 
-def gradient_shapes(node: Node) -> list[tuple[tuple[int, ...], int]] | None:
-    """The shape and the item size of each gradient that `node` receives. None if this torch does not tell."""
+def gradient_shape(node: Node, slot: int) -> tuple[tuple[int, ...], int] | None:
+    """The shape and the item size of one gradient that `node` receives. None if this torch does not tell."""
     if (inputs := getattr(node, "_input_metadata", None)) is None:
         return None
-    shapes = []
-    for metadata in inputs:
-        try:
-            shape = tuple(size if type(size) is int else 0 for size in metadata.shape)
-            shapes.append((shape, metadata.dtype.itemsize))
-        except (RuntimeError, TypeError) as error:
-            reraise_if_signal(error)
-            shapes.append(((0,), 0))  # A nested tensor has no shape, and an output without a gradient has no type.
-    return shapes
+    try:
+        metadata = inputs[slot]
+        return tuple([size if type(size) is int else 0 for size in metadata.shape]), metadata.dtype.itemsize
+    except (RuntimeError, TypeError, IndexError) as error:
+        reraise_if_signal(error)
+        return (0,), 0  # A nested tensor has no shape, and an output without a gradient has no type.
 
 
 def was_run_backward(node: Node) -> bool:

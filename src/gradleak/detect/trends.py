@@ -33,6 +33,8 @@ MEASURES = {
 # Two counts, which show a leak whose bytes are lost in the noise.
 _LEAST_RATES = {"stale_nodes": 0.0, "tensors": 0.02} | {name: measure.least_rate for name, measure in MEASURES.items()}
 _MOST_PENDING = 32
+# The small blocks that malloc caches count as in use.
+_HEAP_NOISE = 12 * KIB
 # An epoch's last batch may be smaller than the rest, which makes two.
 _VARYING_SIZES = 3
 _WORKLOAD = ("nodes_created", "batch_bytes")
@@ -49,11 +51,11 @@ class Trends:
         """Samples are worked in by the batch: after a training step, the first touch of anything is slow."""
         self._pending.append((step, sample))
         if len(self._pending) >= _MOST_PENDING:
-            self._work_in()
+            self.work_in()
 
     def leave_out(self, sample: dict[str, float], measures: Iterable[str]) -> None:
         """Takes these measures out of `sample`. A trend in them survives the gap."""
-        self._work_in()
+        self.work_in()
         for name in measures:
             sample.pop(name, None)
             self._gaps.add(name)
@@ -66,10 +68,10 @@ class Trends:
 
     @property
     def floors(self) -> dict[str, Floor]:
-        self._work_in()
+        self.work_in()
         return self._floors
 
-    def _work_in(self) -> None:
+    def work_in(self) -> None:
         pending, self._pending = self._pending, []
         if len(self._batch_sizes) < _VARYING_SIZES:
             self._batch_sizes.update(sample["batch_bytes"] for _, sample in pending if "batch_bytes" in sample)
@@ -99,10 +101,11 @@ class Trends:
         host = "host_heap" if floors["host_heap"].last_step >= late else "anonymous"
         # The snapshot at `start` left records of its own among Python's objects.
         windows = {host: (middle, late), "gpu_allocated": (middle, late), "python": (start + 1, end)}
-        return all(
-            floors[name].at(last) - floors[name].at(first) <= _LEAST_RATES[name] * (last - first)
-            for name, (first, last) in windows.items()
-        )
+        for name, (first, last) in windows.items():
+            drift = max(_LEAST_RATES[name] * (last - first), _HEAP_NOISE if name == "host_heap" else 0)
+            if floors[name].at(last) - floors[name].at(first) > drift:
+                return False
+        return True
 
     def mean_rate(self, measure: str, since: int) -> float:
         return self.floors[measure].mean_rate(since)[0]
@@ -127,7 +130,7 @@ class Trends:
         return False
 
     def batches_vary(self) -> bool:
-        self._work_in()
+        self.work_in()
         return len(self._batch_sizes) >= _VARYING_SIZES
 
     def kept(self, start: int, end: int) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import CodeType
 
@@ -87,9 +87,13 @@ class Looker:
         """Gradients and an optimizer's state are no garbage."""
         self._fewest_tensors = tensor_count()
 
-    def snapshot(self, every_graph: bool = False, is_light: bool = False) -> Snapshot:
+    def snapshot_with_every_graph(self) -> Snapshot:
         roots = replace(self._loop.roots(), running=running_functions())
-        return Snapshot(roots, self._user_code, every_graph, is_light)
+        return Snapshot(roots, self._user_code, every_graph=True)
+
+    def snapshot_without(self, known: Iterable[object]) -> Snapshot:
+        roots = replace(self._loop.roots(), running=running_functions())
+        return Snapshot(roots, self._user_code, is_light=True, known=known)
 
     def snapshot_after(self, error: BaseException) -> Snapshot:
         """With the variables of libraries that were seen to grow, as one of them may have most of the memory."""

@@ -79,13 +79,13 @@ class Engine:
             self._tracing,
             self.ledger,
         )
-        self._functions = FunctionWatch(options, self._timeline, partial(self._looker.snapshot, every_graph=True))
+        self._functions = FunctionWatch(options, self._timeline, self._looker.snapshot_with_every_graph)
         self._charted_functions: dict[str, str] = {}
         self._has_met_cap = False
         self._epoch_end: int | None = None
         self._thread = threading.current_thread()
         usage = partial(read_usage, sensors)
-        self._meter = StepMeter(partial(self._looker.snapshot, is_light=True), usage, loop.phase, faults)
+        self._meter = StepMeter(self._looker.snapshot_without, usage, loop.phase, faults)
         self._headroom = Headroom(self._meter, memory, usage, loop.settings)
         self._post_mortem = PostMortem(self._meter, loop.roots, loop.settings, sensors, faults)
         self._meter.start()
@@ -249,7 +249,12 @@ class Engine:
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         sampler, graph = self.sampler, self.sampler.graph
-        sample = sampler.finish_batch(batch, is_logged, is_look=step >= self.looks.schedule.due)
+        is_look = step >= self.looks.schedule.due
+        if is_look:
+            # Samples that wait to be stored are Python objects too, and could pass for growth that needs the look.
+            self.history.store_pending()
+            self._trends.work_in()
+        sample = sampler.finish_batch(batch, is_logged, is_look)
         self.progress.step_seconds = sampler.step_seconds
         if self._tracing.native.is_recording:
             self._trends.leave_out(sample, ("host_heap", "python"))  # The recording's own memory is in them.

@@ -11,6 +11,7 @@ import dis
 import operator
 import sys
 import time
+from collections.abc import Sequence
 from itertools import chain, compress, starmap
 
 from torch import Tensor
@@ -25,21 +26,25 @@ _PAUSE = 0.0001
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:
-    """Also None if some thread is in the middle of an assignment at every try, as in a long `zero_grad()`."""
+    return grads_of([tensor])[0]
+
+
+def grads_of(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """All are None if some thread is in the middle of an assignment at every try, as in a long `zero_grad()`."""
     for _ in range(_MOST_TRIES):
         # A collection could run a finalizer between the check and the reading.
         with collector_paused():
-            found = _read_unless_assigning(tensor)
-        if found:
-            return found[0]
+            found = _read_unless_assigning(tensors)
+        if len(found) == len(tensors):
+            return found
         time.sleep(_PAUSE)
-    return None
+    return [None] * len(tensors)
 
 
-def _read_unless_assigning(tensor: Tensor) -> list[Tensor | None]:
+def _read_unless_assigning(tensors: Sequence[Tensor]) -> list[Tensor | None]:
     # These are all lazy, and run only in `list`.
     frames = chain.from_iterable(map(dict.values, starmap(sys._current_frames, [()])))
     opcodes = starmap(operator.getitem, map(_bytecode_and_offset, frames))
     # The set reads to the end. Frames that were left over would close a cycle through this function's variables.
     is_safe = map(_ASSIGNMENTS.isdisjoint, map(set, [opcodes]))
-    return list(map(torch_private.unguarded_grad_of, compress([tensor], is_safe)))
+    return list(map(torch_private.unguarded_grad_of, chain.from_iterable(compress([tensors], is_safe))))

@@ -66,8 +66,15 @@ class Place(Holding):
 class Snapshot:
     """Holds the user's objects, so it must not outlive the look that took it."""
 
-    def __init__(self, roots: Roots, user_code: UserCode, every_graph: bool = False, is_light: bool = False) -> None:
-        """A light snapshot leaves out `roots.internals`."""
+    def __init__(
+        self,
+        roots: Roots,
+        user_code: UserCode,
+        every_graph: bool = False,
+        is_light: bool = False,
+        known: Iterable[object] = (),
+    ) -> None:
+        """It leaves out what the caller has `known` already, and a light one `roots.internals` too."""
         self.places: dict[str, Place] = {}
         """Parents come before their children."""
         self.code = {id(function.code): function.code for function in roots.running}
@@ -76,6 +83,7 @@ class Snapshot:
         """The globals of the user's modules."""
         self.roots = roots
         self.sizer = Sizer(every_graph)
+        self.sizer.seen.update((id(obj), obj) for obj in known)
         self._user_code = user_code
         self._queue: deque[Place] = deque()
         self._library_internals: deque[Place] = deque()

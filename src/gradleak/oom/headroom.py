@@ -10,7 +10,7 @@ from gradleak.oom.settings import Length, Settings, lengths_in, part_of
 from gradleak.oom.step.batches import Batch, batch_size
 from gradleak.oom.step.demand import HOST_NOISE, Demand
 from gradleak.oom.step.meter import StepMeter
-from gradleak.oom.step.storages import Tally, gradient_of
+from gradleak.oom.step.storages import Tally, gradients_of
 from gradleak.report.cause import Cause
 from gradleak.sensors.host import heap_takes_tensors
 from gradleak.sensors.memory import Memory
@@ -84,7 +84,7 @@ class Headroom:
             return
         now = usage.get(demand.device, Usage(0, 0))
         self._level = max(self._level, now.level)
-        gradients = Tally(demand.device).add(map(gradient_of, self._meter.parameters()))
+        gradients = Tally(demand.device).add(gradients_of(self._meter.parameters()).values())
         # What malloc has kept of this step's tensors would go to those of a larger one.
         reused = min(now.unused, 2 * demand.bytes_at())
         self._room = min(self._room, free + gradients + demand.lasting + reused)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 from gradleak import torch_private
+from gradleak.autograd.walk import Walk
 from gradleak.oom.step.storages import own_bytes
 from gradleak.torch_private import Node
 
@@ -18,6 +20,7 @@ _VIEW = re.compile(r"(T|Transpose|Permute|View|UnsafeView|Reshape|ReshapeAlias|S
 # What these make of weights alone has no batch axis either.
 _OF_WEIGHTS = re.compile(rf"{_VIEW.pattern}|(ToCopy|Clone|Cat|Split\w*|Slice|Select|WeightNorm\w*)Backward")
 _RECOMPUTES = re.compile(r"(Checkpoint|Compiled)Function")
+_CONVOLUTION = re.compile("Convolution")
 _PAIRWISE = re.compile(r"(Mm|Cdist|EuclideanDist)Backward")
 
 
@@ -45,56 +48,73 @@ class Backward(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    bytes: int
-    is_of_weight: bool
-    is_square: bool
+    """The fields of a Point that one gradient adds to."""
+
+    of_weights: int
+    of_activations: int
+    square: int
 
 
-def follow_backward(nodes: Sequence[Node], numbers: Sequence[int], squares: set[tuple[int, int]]) -> Backward | None:
+class _Alive:
+    """The sum of the gradients that are on their way."""
+
+    def __init__(self) -> None:
+        self.of_weights = self.of_activations = self.square = 0
+
+    def add(self, gradients: Iterable[_Gradient], sign: int = 1) -> None:
+        for of_weights, of_activations, square in gradients:
+            self.of_weights += sign * of_weights
+            self.of_activations += sign * of_activations
+            self.square += sign * square
+
+
+def follow_backward(walked: Walk, squares: set[tuple[int, int]]) -> Backward | None:
     """None if this torch does not tell the shapes of gradients.
 
     Args:
-        nodes: Newest first, which is the order in which they run.
+        walked: Its nodes are newest first, which is the order in which they run.
         squares: The keys of attention weights, as `square_key` gives them.
     """
-    if not nodes or torch_private.gradient_shapes(nodes[0]) is None:
+    if not walked.nodes or torch_private.gradient_shape(walked.nodes[0], 0) is None:
         return None
-    weights = _nodes_of_weights(nodes)
-    waiting: dict[int, dict[int, _Gradient]] = {}
-    alive = [0, 0, 0]
-    finished: dict[int, int] = {}
+    views = _kinds_named(_VIEW, walked)
+    convolutions = _kinds_named(_CONVOLUTION, walked)
+    products = _kinds_named(_PAIRWISE, walked)
+    weights = {id(leaf) for _, leaf in walked.leaves if issubclass(type(leaf.variable), torch.nn.Parameter)}
+    of_weights = _nodes_of_weights(walked, weights)
+    waiting: defaultdict[int, dict[int, _Gradient]] = defaultdict(dict)
+    alive = _Alive()
+    finished: set[int] = set()
     finished_bytes = 0
     points = []
     pairs: set[int] = set()
-
-    def count(gradients: Sequence[_Gradient], sign: int) -> None:
-        for gradient in gradients:
-            alive[0 if gradient.is_of_weight else 1] += sign * gradient.bytes
-            alive[2] += sign * gradient.bytes * gradient.is_square
-
-    for node, number in zip(nodes, numbers):
-        name = type(node).__name__
-        edges = [(child, slot) for child, slot in node.next_functions if child is not None]
-        received = list(waiting.pop(id(node), {}).values())
-        made = [_gradient_for(child, slot, _is_of_weights(child, weights), squares) for child, slot in edges]
-        if _VIEW.match(name):
-            count(received, -1)
-            received = []
-        count(made, 1)
-        copies = _convolution_copies(node, received) if name.startswith("Convolution") else 0
-        points.append(Point(number, finished_bytes, alive[0], alive[1] + copies, alive[2]))
-        count(received, -1)
-        for (child, slot), gradient in zip(edges, made):
-            if _is_weight(child):
-                count([gradient], -1)
-                finished_bytes += 0 if id(child) in finished else gradient.bytes
-                finished[id(child)] = gradient.bytes
-            elif waiting.setdefault(id(child), {}).setdefault(slot, gradient) is not gradient:
-                count([gradient], -1)  # It is added to the one that came before.
-        if _PAIRWISE.match(name) and len(made) == 2 and not any(gradient.is_of_weight for gradient in made):
-            pairs.update(shape[0] for shape, _ in torch_private.gradient_shapes(node) or () if len(set(shape)) == 1)
-    recomputes = any(_RECOMPUTES.match(kind.__name__) for kind in set(map(type, nodes)))
-    return Backward(points, finished_bytes, recomputes, pairs)
+    for node, number in zip(walked.nodes, walked.numbers):
+        received = waiting.pop(id(node), {}).values()
+        made = []
+        freed = list(received)
+        finished_before = finished_bytes
+        for child, slot in node.next_functions:
+            if child is None:
+                continue
+            identity = id(child)
+            gradient = _gradient_for(child, slot, identity in of_weights, squares)
+            made.append(gradient)
+            if identity in weights:
+                freed.append(gradient)
+                finished_bytes += 0 if identity in finished else gradient.of_weights
+                finished.add(identity)
+            elif waiting[identity].setdefault(slot, gradient) is not gradient:
+                freed.append(gradient)  # It is added to the one that came before.
+        if type(node) in views:
+            alive.add(received, -1)
+            del freed[: len(received)]
+        alive.add(made)
+        copies = _convolution_copies(node, received) if type(node) in convolutions else 0
+        points.append(Point(number, finished_before, alive.of_weights, alive.of_activations + copies, alive.square))
+        alive.add(freed, -1)
+        if type(node) in products:
+            pairs.update(_side_of_square_product(node, of_weights))
+    return Backward(points, finished_bytes, bool(_kinds_named(_RECOMPUTES, walked)), pairs)
 
 
 def square_key(shape: tuple[int, ...]) -> tuple[int, int] | None:
@@ -102,35 +122,38 @@ def square_key(shape: tuple[int, ...]) -> tuple[int, int] | None:
     return (math.prod(shape), shape[-1]) if len(shape) >= 3 and shape[-1] == shape[-2] else None
 
 
-def _is_weight(node: Any) -> bool:
-    is_leaf = type(node) is torch_private.leaf_node_type()
-    return is_leaf and issubclass(type(node.variable), torch.nn.Parameter)
+def _kinds_named(pattern: re.Pattern[str], walked: Walk) -> set[type]:
+    return {kind for kind in walked.kinds if pattern.match(kind.__name__)}
 
 
-def _is_of_weights(node: Node, weights: set[int]) -> bool:
-    return id(node) in weights or _is_weight(node)
-
-
-def _nodes_of_weights(nodes: Sequence[Node]) -> set[int]:
-    """A shape cannot tell them, as a batch is often as large as a layer is wide."""
-    found: set[int] = set()
-    for node in reversed(nodes):
-        if _OF_WEIGHTS.match(type(node).__name__) and all(
-            child is not None and _is_of_weights(child, found) for child, _ in node.next_functions
-        ):
+def _nodes_of_weights(walked: Walk, weights: set[int]) -> set[int]:
+    """With the weights themselves. A shape cannot tell them, as a batch is often as large as a layer is wide."""
+    kinds = _kinds_named(_OF_WEIGHTS, walked)
+    found = set(weights)
+    for node in reversed(walked.nodes):
+        if type(node) in kinds and found.issuperset([id(child) for child, _ in node.next_functions]):
             found.add(id(node))
     return found
 
 
 def _gradient_for(node: Node, slot: int, is_of_weight: bool, squares: set[tuple[int, int]]) -> _Gradient:
-    shapes = torch_private.gradient_shapes(node) or ()
-    shape, item_bytes = shapes[slot] if slot < len(shapes) else ((0,), 0)
-    return _Gradient(math.prod(shape) * item_bytes, is_of_weight, not is_of_weight and square_key(shape) in squares)
+    shape, item_bytes = torch_private.gradient_shape(node, slot) or ((), 0)
+    size = math.prod(shape) * item_bytes
+    if is_of_weight:
+        return _Gradient(size, 0, 0)
+    return _Gradient(0, size, size if squares and square_key(shape) in squares else 0)
 
 
-def _convolution_copies(node: Node, received: Sequence[_Gradient]) -> int:
+def _side_of_square_product(node: Node, of_weights: set[int]) -> set[int]:
+    """Empty unless both factors are activations."""
+    factors = [child for child, _ in node.next_functions if child is not None and id(child) not in of_weights]
+    shape, _ = torch_private.gradient_shape(node, 0) or ((), 0)
+    return set(shape) if len(factors) == 2 and len(set(shape)) == 1 else set()
+
+
+def _convolution_copies(node: Node, received: Iterable[_Gradient]) -> int:
     """On the host, oneDNN copies the input and the output's gradient into a layout of its own."""
     inputs = next((data for data, _ in torch_private.saved_by(node) if type(data) is torch.Tensor), None)
     if inputs is None or not (inputs.is_cpu and inputs.is_contiguous() and torch.backends.mkldnn.is_available()):
         return 0
-    return own_bytes(inputs) + sum(gradient.bytes for gradient in received)
+    return own_bytes(inputs) + sum(gradient.of_weights + gradient.of_activations for gradient in received)

@@ -19,7 +19,7 @@ from gradleak.oom.step.inventory import Inventory
 from gradleak.oom.step.profile import HALF_PRECISION
 from gradleak.oom.step.recording import Pass, Recording
 from gradleak.oom.step.saved import Saved, squares_in
-from gradleak.oom.step.storages import gradient_of, shape_of
+from gradleak.oom.step.storages import shape_of
 from gradleak.sensors.usage import Usage
 
 # Libraries start up in the first step, so resident memory says nothing exact about a smaller climb.
@@ -93,7 +93,6 @@ def demand_of(recording: Recording, inventory: Inventory, batch: Batch, device: 
     demand = Demand(device, batch, size)
     if not recording.passes:
         return _of_inference(demand, recording, weights)
-    has_gradients = any(gradient_of(parameter) is not None for parameter in inventory.parameters)
     lasting: dict[int, int] = {}
     for recorded in recording.passes:
         if recorded.backward is None or (size > 1 and size in recorded.backward.pairs):
@@ -109,7 +108,7 @@ def demand_of(recording: Recording, inventory: Inventory, batch: Batch, device: 
         moments = list(_moments(recorded, saved, held, copies, recorded.gradients_in_backward))
         _compare_with_peak(demand, recorded, moments, held, weights)
         # The first step begins with no gradients. Later ones have those that the loop has not cleared by then.
-        carried = recorded.backward.gradients if has_gradients else 0
+        carried = recorded.backward.gradients if inventory.gradients else 0
         in_forward = 0 if recorded.cleared_before_forward and recording.optimizers else carried
         in_backward = 0 if recorded.cleared_before_backward and recording.optimizers else carried
         if in_backward > recorded.gradients_in_backward:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from gradleak import torch_private
@@ -15,7 +15,7 @@ from gradleak.heap.objects import Shapes
 from gradleak.heap.reach import tensors_in
 from gradleak.heap.roots import Roots
 from gradleak.heap.snapshot import Snapshot
-from gradleak.oom.step.storages import Tally, gradient_of
+from gradleak.oom.step.storages import Tally, gradients_of
 
 
 def named_modules(model: Module) -> Iterator[tuple[str, Module]]:
@@ -39,6 +39,16 @@ def parameters_of(modules: Iterable[Module]) -> list[Tensor]:
         for parameter in torch_private.module_registries(module)[1].values()
         if parameter is not None
     ]
+
+
+def all_parameters_of(models: Iterable[Module]) -> list[Tensor]:
+    return parameters_of(module for model in models for _, module in named_modules(model))
+
+
+def bare_parameters_of(models: Iterable[Module]) -> list[Tensor]:
+    """Those that hold nothing but their data and their gradient."""
+    plain = (parameter for parameter in all_parameters_of(models) if type(parameter) is Parameter)
+    return [parameter for parameter in plain if not (vars(parameter) or torch_private.hooks_of(parameter))]
 
 
 def state_of(optimizer: Optimizer) -> list[Tensor]:
@@ -95,6 +105,8 @@ class Inventory:
             for parameter in group
             if id(parameter) not in known
         ]
+        self.gradients = gradients_of(self.parameters)
+        """By the parameter's identity."""
 
     def parts(self, device: str) -> tuple[dict[str, int], Tally]:
         """The parts that are no activations, whoever saves them, and a new tally that has counted them.
@@ -105,7 +117,7 @@ class Inventory:
             tally = Tally(device)
             parts = {
                 "parameters": tally.add(self.parameters),
-                "gradients": tally.add(map(gradient_of, self.parameters)),
+                "gradients": tally.add(self.gradients.values()),
                 "optimizer": sum(tally.add(state_of(optimizer)) for optimizer in self.optimizers),
                 "other_tensors": tally.add(self.buffers),
             }

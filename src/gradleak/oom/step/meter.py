@@ -17,7 +17,7 @@ from gradleak.heap.collector import collector_paused
 from gradleak.heap.snapshot import Snapshot
 from gradleak.oom.step.batches import Batch, Batches
 from gradleak.oom.step.demand import Demand, demand_of
-from gradleak.oom.step.inventory import Inventory, named_modules, optimized_by, parameters_of, state_of
+from gradleak.oom.step.inventory import Inventory, all_parameters_of, bare_parameters_of, optimized_by, state_of
 from gradleak.oom.step.parts import in_order, measure_parts
 from gradleak.oom.step.profile import Profile
 from gradleak.oom.step.recording import TRACED, Recording
@@ -45,7 +45,7 @@ class StepMeter:
 
     def __init__(
         self,
-        take_snapshot: Callable[[], Snapshot],
+        take_snapshot: Callable[[list[Tensor]], Snapshot],
         read_usage: Callable[[], dict[str, Usage]],
         phase: str,
         faults: Faults,
@@ -84,7 +84,7 @@ class StepMeter:
         return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
 
     def parameters(self) -> list[Tensor]:
-        found = parameters_of(module for model in self.models() for _, module in named_modules(model))
+        found = all_parameters_of(self.models())
         return found + [parameter for optimizer in self.optimizers() for parameter in optimized_by(optimizer)]
 
     def start(self) -> bool:
@@ -154,7 +154,9 @@ class StepMeter:
         shapes = self.batches.see(step, batch)
         self._optimizers = self._optimizers or list(map(weakref.ref, stepped))
         if self.profile is None and (self.memory is None or recording.backwards or not self._is_training):
-            inventory = Inventory(self._take_snapshot(), recording.outermost(), stepped)
+            called = recording.outermost()
+            # Weights and their gradients are most of a snapshot, and the inventory finds them through their modules.
+            inventory = Inventory(self._take_snapshot(bare_parameters_of(called)), called, stepped)
             awaits_backward = self._is_training and has_nodes and not recording.backwards
             allocated = int(sample.get("gpu_allocated", 0))
             self.memory, profile = measure_parts(inventory, self.recording, awaits_backward, device, allocated)

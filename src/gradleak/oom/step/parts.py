@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradleak.oom.step.inventory import Inventory
 from gradleak.oom.step.profile import Profile, activations_among, profile_of
 from gradleak.oom.step.recording import Recording
-from gradleak.oom.step.storages import Tally, gradient_of
+from gradleak.oom.step.storages import Tally
 from gradleak.report.memory import PARTS, StepMemory
 
 
@@ -32,7 +32,7 @@ def measure_parts(
     dropped = {
         id(parameter)
         for parameter in inventory.parameters
-        if gradient_of(parameter) is None and Tally(device).add([parameter])
+        if id(parameter) not in inventory.gradients and Tally(device).add([parameter])
     }
     parts["gradients"] += sum(seen.gradients.get(identity, 0) for identity in dropped)
     if recording is None and not parts["gradients"]:

@@ -19,9 +19,9 @@ from gradleak import torch_private
 from gradleak.heap.collector import collector_paused
 from gradleak.oom.step.backward import Backward, follow_backward
 from gradleak.oom.step.batches import Batch, arguments_of, frames_above, shapes_of, tensors_among, variables_of
-from gradleak.oom.step.inventory import named_modules, parameters_of
+from gradleak.oom.step.inventory import all_parameters_of
 from gradleak.oom.step.saved import Saved, describe_held, look_into, squares_in
-from gradleak.oom.step.storages import Tally, gradient_of, own_bytes, shape_of
+from gradleak.oom.step.storages import Tally, gradients_of, own_bytes, shape_of
 from gradleak.oom.step.trace import OnReturn
 from gradleak.sensors.usage import Usage
 
@@ -208,10 +208,10 @@ class Recording:
                 number=self._next_number(),
                 saved={storage.identity: storage for storage in saved},
                 held=describe_held(tensor for tensor in held if not issubclass(type(tensor), torch.nn.Parameter)),
-                backward=follow_backward(graph.walked.nodes, graph.walked.numbers, squares_in(saved)),
+                backward=follow_backward(graph.walked, squares_in(saved)),
                 has_packed_tensors=graph.has_packed_tensors,
                 retains_graph=retains_graph,
-                gradients_in_backward=Tally().add(map(gradient_of, leaves)),
+                gradients_in_backward=Tally().add(gradients_of(leaves).values()),
                 cleared_before_forward=self._was_cleared_before_forward,
                 cleared_before_backward=self._is_cleared,
                 usage_before=self.usage_before or self.read_usage(),
@@ -228,11 +228,8 @@ class Recording:
             return
         self.passes[-1].usage_after = self.read_usage()
         # Sharded parameters are no leaves of the graph, and nor are those inside a reentrant checkpoint.
-        modules = (module for model in self.outermost() for _, module in named_modules(model))
+        parameters = [*leaves, *all_parameters_of(self.outermost())]
         tally = Tally()
         with collector_paused(), torch_private.no_overrides():
-            for identity, parameter in {
-                id(parameter): parameter for parameter in (*leaves, *parameters_of(modules))
-            }.items():
-                size = tally.add([gradient_of(parameter)])
-                self.gradients[identity] = max(size, self.gradients.get(identity, 0))
+            for identity, gradient in gradients_of(parameters).items():
+                self.gradients[identity] = max(tally.add([gradient]), self.gradients.get(identity, 0))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.heap import objects
-from gradleak.heap.gradients import grad_of
+from gradleak.heap.gradients import grads_of
 from gradleak.heap.objects import Shapes
 from gradleak.heap.sizes import storages_of
 
@@ -24,8 +24,10 @@ def plain_tensors(tensor: Tensor) -> list[Tensor]:
     return found
 
 
-def gradient_of(tensor: Tensor) -> Tensor | None:
-    return grad_of(tensor) if torch_private.is_leaf(tensor) else None
+def gradients_of(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """By the identity of each tensor that has one."""
+    leaves = list(filter(torch_private.is_leaf, tensors))
+    return {id(leaf): gradient for leaf, gradient in zip(leaves, grads_of(leaves)) if gradient is not None}
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
