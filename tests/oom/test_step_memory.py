@@ -196,6 +196,17 @@ def test_two_models_go_by_their_variables_and_graphs_that_are_alive_together_add
     assert memory.parts["other_tensors"] == pytest.approx(storage_bytes(average.parameters()), abs=16)
 
 
+def test_a_tensor_that_is_kept_on_a_parameter_counts_among_the_others():
+    model = block()
+    model[0].weight.master_copy = torch.zeros(1000)
+    with Watcher() as watcher:
+        model(torch.randn(ROWS, WIDTH)).sum().backward()
+        watcher.step()
+    parts = watcher.report.memory.parts
+    assert parts["parameters"] == parts["gradients"] == storage_bytes(model.parameters())
+    assert parts["other_tensors"] == pytest.approx(4000, abs=16)
+
+
 def test_lightning_gives_the_modules_own_paths_and_the_data_set_is_no_activation():
     class Queued(Job):
         def prepare(self):

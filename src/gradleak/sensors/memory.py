@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Container
 
 import psutil
@@ -46,7 +47,9 @@ class Memory:
         self._samples = 0
         self._peak_due = START_UP_SAMPLES
         self._heap_climbs = self._python_climbs = False
-        self._last_python = self._highest_heap = 0, 0
+        self._highest_heap = 0, 0
+        # Logged steps read higher than the others, so the last reading alone cannot show a climb.
+        self._last_python: deque[tuple[int, int]] = deque(maxlen=2)
         self._sample: dict[str, float] = {}
 
     @property
@@ -162,10 +165,11 @@ class Memory:
 
     def _pace_python(self, level: int) -> None:
         """Counting Python's blocks is the dearest sensor, so it is read often only while it climbs."""
-        sample, earlier = self._last_python
-        self._python_climbs = level - earlier > _CLIMBING_RATE * (self._samples - sample)
+        self._python_climbs = all(
+            level - earlier > _CLIMBING_RATE * (self._samples - sample) for sample, earlier in self._last_python
+        )
         self._python.longest_cheap_wait = self._wait if self._python_climbs else 2 * self._longest_rest(5 * self._wait)
-        self._last_python = self._samples, level
+        self._last_python.append((self._samples, level))
 
     def _longest_rest(self, least: int) -> int:
         """As the run gets older, a flat sensor is read no more often than its cost allows."""
