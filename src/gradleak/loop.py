@@ -92,8 +92,6 @@ class Loop:
     batches_per_update = 1
     """How many batches share a position. Ranks agree on a halt by position, so it takes that much longer."""
     has_validation = False
-    has_threads = True
-    """Whether steps may come from several threads. If not, they are spared a lock."""
     spare_folders: Sequence[str] = ()
     """For a checkpoint that cannot be written to `store`."""
     is_quiet = False

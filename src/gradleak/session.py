@@ -121,12 +121,11 @@ class Session:
         Raises:
             LeakError: If a leak is confirmed, and `on_leak` is "raise".
         """
-        if not self._loop.has_threads:
-            self._step(batch)
-        elif not self._lock.run(self._step, batch):
+        if not self._lock.run(self.step_without_lock, batch):
             self.unmeasured_batches += 1
 
-    def _step(self, batch: object) -> None:
+    def step_without_lock(self, batch: object) -> None:
+        """As `step`, for a loop whose steps all come from one thread."""
         if self._is_closed:
             return
         if self.report.halted and self._options.on_leak == "raise":

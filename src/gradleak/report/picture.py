@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
 from gradleak.report.bars import BarChart
 
@@ -50,7 +50,7 @@ def _palette(colors: Sequence[str]) -> list[int]:
     for value in range(_PAPER + 1):
         palette += [_DARKEST + value * (255 - _DARKEST) // _PAPER] * 3
     for color in colors:
-        palette += ImageColor.getrgb(color)
+        palette += bytes.fromhex(color.removeprefix("#"))
     return palette
 
 

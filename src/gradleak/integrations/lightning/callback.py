@@ -122,7 +122,7 @@ class LeakMonitor(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session and self._loop:
             self._loop.batch_idx = batch_idx
-            self._session.step(batch)
+            self._session.step_without_lock(batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._session:
@@ -145,7 +145,7 @@ class LeakMonitor(Callback):
             loop.validation_batches += 1
             self._session.validation_step(loop.batches_in("validation") - loop.validation_batches)
         elif self._session:
-            self._session.step(batch)
+            self._session.step_without_lock(batch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._session and self._loop and self._loop.phase == "training":
@@ -160,7 +160,7 @@ class LeakMonitor(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session:
-            self._session.step(batch)
+            self._session.step_without_lock(batch)
 
     def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._finish()
@@ -172,7 +172,7 @@ class LeakMonitor(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session:
-            self._session.step(batch)
+            self._session.step_without_lock(batch)
 
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._finish()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Callable
 
 from gradleak.checkpoint import stream_to_file
@@ -13,14 +14,12 @@ Trainer = Any
 
 KEPT_ON_PURPOSE = ("trainer.predict_loop", "trainer.profiler")
 
+chart_position: Callable[[Trainer], int] = attrgetter("fit_loop.epoch_loop._batches_that_stepped")
+"""Where Lightning's own charts put this batch. `global_step` doubles with two optimizers."""
+
 
 def check_axis(trainer: Trainer) -> bool:
     return isinstance(chart_position(trainer), int) and isinstance(is_accumulating(trainer), bool)
-
-
-def chart_position(trainer: Trainer) -> int:
-    """Where Lightning's own charts put this batch. `global_step` doubles with two optimizers."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
 
 
 def is_accumulating(trainer: Trainer) -> bool:

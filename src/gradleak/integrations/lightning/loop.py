@@ -30,8 +30,6 @@ _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_
 
 
 class TrainerLoop(WatchedLoop):
-    has_threads = False
-
     def __init__(
         self, options: Options, trainer: Trainer, phase: str, faults: Faults, reported: Callable[[Report], None]
     ) -> None:
