@@ -232,6 +232,13 @@ class ArrayViews(Job):
         self.kept.append(column.copy() if self.fixed else column)
 
 
+@advises("copy_view")
+class ArraysOfTensorViews(Job):
+    def after(self, loss, hidden):
+        row = hidden.detach()[0, :2].numpy()
+        self.kept.append(row.copy() if self.fixed else row)
+
+
 @advises("plain_keys")
 class KeyedByATensor(Job):
     def prepare(self):

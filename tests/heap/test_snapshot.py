@@ -1,4 +1,5 @@
 import collections
+import threading
 
 import numpy as np
 import pytest
@@ -36,6 +37,18 @@ def booby_trapped(base, *names):
     traps = {name: trap(name) for name in ("__getattr__", "__repr__", "__str__", "__bool__", "__sizeof__", *names)}
     properties = {name: property(trap(name)) for name in ("__class__", "value", "grad", "grad_fn", "requires_grad")}
     return type(base)("Trapped", (base,), {**traps, **properties})
+
+
+def test_only_threads_that_are_running_count():
+    is_done = threading.Event()
+    ended, running = threading.Thread(), threading.Thread(target=is_done.wait)
+    ended.start()
+    ended.join()
+    running.start()
+    places = snapshot_of(ended=ended, running=running).places
+    is_done.set()
+    running.join()
+    assert (places["ended"].size.threads, places["running"].size.threads) == (0, 1)
 
 
 def test_runs_no_user_code():

@@ -76,7 +76,8 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
     in_library = _is_filled_by_library(holder, snapshot, origin)
     used, pinned = _used_and_pinned(holder.tensors[:_TENSORS_SAMPLED])
     array_used, array_pinned = _array_views(place, shapes)
-    is_array_view = array_pinned > 0 and pinned <= used
+    # The array that `numpy()` makes of a view has that view behind it, but it is the array that the user stores.
+    is_array_view = 2 * array_pinned > max(0, pinned - used)
     default = next((above for above in place.ancestry() if above.link in (Link.DEFAULT, Link.CELL)), None)
     facts = HolderFacts(
         owner=owner,

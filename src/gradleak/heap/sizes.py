@@ -41,6 +41,7 @@ class Size:
     """The part of `cpu_bytes` that is in shared memory, in whole pages."""
     descriptors: float = 0.0
     threads: float = 0.0
+    """Those that are running."""
     weight_bytes: float = 0.0
     """The part of `cpu_bytes` and `gpu_bytes` that is in parameters."""
 
@@ -125,7 +126,7 @@ class Sizer:
         elif shape.category is Category.OBJECT:
             size.natives += shape.is_native
             size.descriptors += type(obj) is io.FileIO and not obj.closed
-            size.threads += issubclass(type(obj), threading.Thread)
+            size.threads += issubclass(type(obj), threading.Thread) and _is_running(obj)
 
     def add_tensor(self, tensor: Tensor, size: Size) -> None:
         size.tensors += 1
@@ -231,6 +232,11 @@ def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
     if len(found) == 1 and found[0][2] == "cpu":
         return found
     return [(key, _rounded(size, CUDA_BLOCK) if "cuda" in device else size, device) for key, size, device in found]
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    """A subclass may override `is_alive`."""
+    return id(thread) in map(id, list(vars(threading)["_active"].values()))
 
 
 def _rounded(size: int, unit: int) -> int:
