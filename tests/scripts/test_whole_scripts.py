@@ -42,6 +42,11 @@ def test_a_corrected_or_healthy_script_is_quiet(name):
     assert (report.findings, report.steps > 0) == ([], True), str(report)
 
 
+def test_an_item_is_not_called_released_when_its_container_gets_too_long_to_name_it():
+    report = watched("filling_hooks")
+    assert (only(report).culprit, report.released) == ("model[0]._forward_hooks", []), str(report)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
 def test_a_key_value_cache_that_runs_out_of_memory_is_one_finding_with_its_own_fix():
     pytest.importorskip("transformers")

@@ -47,6 +47,8 @@ class Rise:
         """The intervals in which it has gained."""
         self.was_freed = False
         """Set when it ends because its holder has given the memory back."""
+        self.was_merged = False
+        """Set when it ends only because the container above its holder answers for it from now on."""
         self.gained = self.last_gain = self._first_gain = self._largest_gain = gain
         self._was_jump = False
         self._first_steps = self._shortest_interval = interval.steps or patience

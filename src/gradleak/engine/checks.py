@@ -84,7 +84,7 @@ class Checks:
         self.ended = [
             (known.current, known.is_listed, known.rise.was_freed)
             for known in before.values()
-            if known.current and not (known.is_proven or known.spent)
+            if known.current and not (known.is_proven or known.spent or known.rise.was_merged)
         ]
         for candidate in wanted:
             self._check(candidate, self._known[candidate.key], look)

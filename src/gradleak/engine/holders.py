@@ -117,6 +117,7 @@ class Holders:
             else:
                 if history.rise:
                     history.rise.was_freed = True
+                    history.rise.was_merged = path in found.merged
                 history.release()
             if history.rise is None and history.longest_released < 0 and path not in touchable:
                 del self._histories[path]

@@ -36,6 +36,8 @@ class Diff:
     """What each holds now, newest first."""
     added_to: dict[str, str]
     """For each path that came as a part of some container's gain, that container. The next diff needs it."""
+    merged: set[str]
+    """The paths that are gone because their container has grown too long for its items to have any."""
 
     def total(self) -> Size:
         total = Size()
@@ -68,9 +70,9 @@ def diff(
         elif after[path].size != before[path].size:
             change[holder].add(after[path].size)
             change[holder].add(before[path].size, -1)
-    for path, holder in _holders(before, after, added_to).items():
-        if path not in after:
-            change[holder].add(before[path].size, -1)
+    gone = {path: holder for path, holder in _holders(before, after, added_to).items() if path not in after}
+    for path, holder in gone.items():
+        change[holder].add(before[path].size, -1)
     for path in change.keys() & after.keys() & before.keys():
         # Two estimates of a long container differ by more than its new items weigh, so those are counted directly.
         per_item = snapshot.places[path].per_item
@@ -78,7 +80,14 @@ def diff(
             change[path] = per_item.times(added)
     still_there = {path: holder for path, holder in added_to.items() if path in after}
     new = {path: holder for path, holder in holders.items() if holder != path}
-    return Diff(dict(change), dict(tensors), {**still_there, **new})
+    return Diff(dict(change), dict(tensors), {**still_there, **new}, _merged(gone, before, after))
+
+
+def _merged(gone: Mapping[str, str], before: Records, after: Records) -> set[str]:
+    """`gone` has the holder of each path that only `before` has."""
+    longer = {holder for holder in gone.values() if holder in after and after[holder].items > before[holder].items}
+    without_paths = longer - {record.parent for record in after.values()}
+    return {path for path, holder in gone.items() if holder in without_paths}
 
 
 def _with_baselines(before: Records, after: Records, roots: Container[str]) -> Records:
