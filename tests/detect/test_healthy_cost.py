@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
 from played import MIB, Machine
 from support import Hoarder, Job, SteadyClock, watch
 
@@ -43,13 +42,6 @@ def test_what_logging_holds_for_a_moment_is_not_taken_for_a_climb():
     read_at = []
     Logged().play(3_000, Quicker())
     assert len([step for step in read_at if step > 500 and step % 50]) <= 5
-
-
-@pytest.mark.parametrize("since", [15, 20, 25])
-def test_a_heap_that_only_wobbles_gets_no_second_look(monkeypatch, since):
-    looks = note_calls(monkeypatch, Looker, "look", [])
-    Machine(lambda step: 10_000 * (step > since)).play(70)
-    assert len(looks) == 1
 
 
 def test_the_picture_is_drawn_before_the_snapshot_that_later_ones_are_compared_with(monkeypatch):

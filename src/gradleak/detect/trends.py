@@ -33,8 +33,6 @@ MEASURES = {
 # Two counts, which show a leak whose bytes are lost in the noise.
 _LEAST_RATES = {"stale_nodes": 0.0, "tensors": 0.02} | {name: measure.least_rate for name, measure in MEASURES.items()}
 _MOST_PENDING = 32
-# The small blocks that malloc caches count as in use.
-_HEAP_NOISE = 12 * KIB
 # An epoch's last batch may be smaller than the rest, which makes two.
 _VARYING_SIZES = 3
 _WORKLOAD = ("nodes_created", "batch_bytes")
@@ -51,11 +49,11 @@ class Trends:
         """Samples are worked in by the batch: after a training step, the first touch of anything is slow."""
         self._pending.append((step, sample))
         if len(self._pending) >= _MOST_PENDING:
-            self.work_in()
+            self._work_in()
 
     def leave_out(self, sample: dict[str, float], measures: Iterable[str]) -> None:
         """Takes these measures out of `sample`. A trend in them survives the gap."""
-        self.work_in()
+        self._work_in()
         for name in measures:
             sample.pop(name, None)
             self._gaps.add(name)
@@ -68,10 +66,10 @@ class Trends:
 
     @property
     def floors(self) -> dict[str, Floor]:
-        self.work_in()
+        self._work_in()
         return self._floors
 
-    def work_in(self) -> None:
+    def _work_in(self) -> None:
         pending, self._pending = self._pending, []
         if len(self._batch_sizes) < _VARYING_SIZES:
             self._batch_sizes.update(sample["batch_bytes"] for _, sample in pending if "batch_bytes" in sample)
@@ -101,11 +99,10 @@ class Trends:
         host = "host_heap" if floors["host_heap"].last_step >= late else "anonymous"
         # The snapshot at `start` left records of its own among Python's objects.
         windows = {host: (middle, late), "gpu_allocated": (middle, late), "python": (start + 1, end)}
-        for name, (first, last) in windows.items():
-            drift = max(_LEAST_RATES[name] * (last - first), _HEAP_NOISE if name == "host_heap" else 0)
-            if floors[name].at(last) - floors[name].at(first) > drift:
-                return False
-        return True
+        return all(
+            floors[name].at(last) - floors[name].at(first) <= _LEAST_RATES[name] * (last - first)
+            for name, (first, last) in windows.items()
+        )
 
     def mean_rate(self, measure: str, since: int) -> float:
         return self.floors[measure].mean_rate(since)[0]
@@ -130,7 +127,7 @@ class Trends:
         return False
 
     def batches_vary(self) -> bool:
-        self.work_in()
+        self._work_in()
         return len(self._batch_sizes) >= _VARYING_SIZES
 
     def kept(self, start: int, end: int) -> float:

@@ -249,12 +249,7 @@ class Engine:
 
     def _take_sample(self, step: int, batch: object, position: int, is_logged: bool) -> dict[str, float]:
         sampler, graph = self.sampler, self.sampler.graph
-        is_look = step >= self.looks.schedule.due
-        if is_look:
-            # Samples that wait to be stored are Python objects too, and could pass for growth that needs the look.
-            self.history.store_pending()
-            self._trends.work_in()
-        sample = sampler.finish_batch(batch, is_logged, is_look)
+        sample = sampler.finish_batch(batch, is_logged, is_look=step >= self.looks.schedule.due)
         self.progress.step_seconds = sampler.step_seconds
         if self._tracing.native.is_recording:
             self._trends.leave_out(sample, ("host_heap", "python"))  # The recording's own memory is in them.

@@ -60,9 +60,9 @@ class History:
             pending.append((sample, [position]))
         self.steps += 1
         if len(pending) >= _MOST_PENDING:
-            self.store_pending()
+            self._store_pending()
 
-    def store_pending(self) -> None:
+    def _store_pending(self) -> None:
         pending = self._pending
         self._pending = []
         index = self.steps - sum(len(positions) for _, positions in pending)
@@ -81,12 +81,12 @@ class History:
 
     def recent(self, after: int) -> Iterator[tuple[int, dict[str, float]]]:
         """The positions and samples of the steps past `after`, as far back as they are kept."""
-        self.store_pending()
+        self._store_pending()
         for index in range(max(after, self.steps - _RECENT_ROWS), self.steps):
             yield self._positions[index % _RECENT_ROWS], self._recent.get(index % _RECENT_ROWS)
 
     def columns(self) -> Columns:
-        self.store_pending()
+        self._store_pending()
         first_recent = max(0, self.steps - _RECENT_ROWS)
         spaced = range(0, first_recent, self._stride)
         recent = range(first_recent, self.steps)

@@ -13,7 +13,7 @@ from gradleak import torch_private
 from gradleak.autograd.walk import COUNTING_CAP, Mark, Walk, grad_fn_of, walk, walk_if_new
 from gradleak.sensors.reading import Reading
 
-_EARLY_BATCHES = 3
+EARLY_BATCHES = 5
 # A marked node costs about 300 bytes for as long as it lives, in three of Python's small blocks.
 _MOST_MARKS = 10_000
 BLOCKS_PER_MARK = 3
@@ -127,7 +127,7 @@ class GraphCounter:
         alive = self.marks_alive()
         sample: dict[str, float] = {"nodes_created": self.boundary - self._created_from, "stale_nodes": alive}
         self._created_from = self.boundary
-        self.wants_loss = self._batches < _EARLY_BATCHES or self._most_alive < alive < _MOST_MARKS
+        self.wants_loss = self._batches < EARLY_BATCHES or self._most_alive < alive < _MOST_MARKS
         was_clean = not self._most_alive
         if alive > self._most_alive:
             self._most_alive = alive

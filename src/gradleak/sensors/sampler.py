@@ -15,12 +15,11 @@ from gradleak.faults import Faults
 from gradleak.heap.collector import collector_paused, tensor_count
 from gradleak.sensors.fast_path import FastPath, Follow
 from gradleak.sensors.functions import STEPS_PER_SWEEP, LiveFunctions
-from gradleak.sensors.graph import BLOCKS_PER_MARK, GraphCounter
+from gradleak.sensors.graph import BLOCKS_PER_MARK, EARLY_BATCHES, GraphCounter
 from gradleak.sensors.host import BYTES_PER_BLOCK
 from gradleak.sensors.machine import Sensors
 from gradleak.sensors.memory import Memory
 
-_EARLY_BATCHES = 10
 _MOST_BATCH_PARTS = 16
 _STEP_TIME_MEMORY = 50
 # Logging moves the figures for a few batches.
@@ -84,7 +83,7 @@ class Sampler:
             self.step_seconds += ((now - self._last_end) / steps - self.step_seconds) * weight
         self._last_end = now
         self._batches = self._sampled_at = self._batches + 1
-        is_wanted = is_logged or self._batches <= _EARLY_BATCHES
+        is_wanted = is_logged or self._batches <= 2 * EARLY_BATCHES
         sample = self.memory.read(self.step_seconds, is_wanted, is_look, steps)
         sample["tensors"] = tensor_count()
         self._most_tensors = max(self._most_tensors, sample["tensors"])
