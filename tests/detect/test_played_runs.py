@@ -5,6 +5,7 @@ import math
 import random
 
 import pytest
+import torch
 from played import MIB, Machine
 from support import SteadyClock, only
 
@@ -171,3 +172,25 @@ def test_one_slow_save_does_not_put_the_next_off():
     machine.store = SlowOnce("out")
     machine.play(400, clock=TenStepsASecond())
     assert max(later - earlier for earlier, later in zip(saved_at, saved_at[1:])) <= 100
+
+
+class Hooked(Machine):
+    """Each step registers a hook that keeps a tensor. The newest has a variable too, until the loop has ended."""
+
+    def __init__(self, grown):
+        self.layer, self.outputs = torch.nn.Identity(), []
+        super().__init__(grown, holders={"layer": self.layer}, each_step=self.register)
+
+    def register(self, step):
+        outputs = self.outputs = [torch.empty(MIB, dtype=torch.uint8)]
+        self.layer.register_forward_hook(lambda *call: outputs.append(call[2]))
+
+    def update_progress(self, progress):
+        super().update_progress(progress)
+        if progress.ended:
+            self.outputs = None
+
+
+def test_a_run_that_ends_right_after_a_look_gets_the_same_fix():
+    report = Hooked(lambda step: step * MIB + (step == 90) * 100 * MIB).play(90)
+    assert only(report).fix_id == "remove_hook", str(report)

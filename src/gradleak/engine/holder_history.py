@@ -129,11 +129,12 @@ class HolderHistory:
         if change.bytes > 0:
             self._take_samples(tensors, change)
 
-    def compare_items(self, holder: object, shapes: Shapes) -> None:
+    def compare_items(self, interval: Interval, holder: object, shapes: Shapes) -> None:
         """Most Python objects take no weak reference, so they are known again by their identity at a position."""
         shape = shapes.of(holder)
         count = objects.length(holder, shape) if shape.container and self.rise else 0
-        if self.rise and self.rise.last_gain:
+        # Two looks in one step, as at a run's end, need not have the line that adds an item between them.
+        if self.rise and self.rise.last_gain and (interval.steps or interval.validations):
             self.gains_items = count != self._items or not shape.container
         if count != self._items:
             is_longer = 0 < self._items < count

@@ -130,7 +130,7 @@ class Holders:
         change, tensors = found.change.get(place.path, Size()), found.tensors.get(place.path, [])
         was_growing, rate = history.rise is not None, history.per_step()
         history.observe(interval, change, tensors, may_touch, snapshot.sizer.seen)
-        history.compare_items(place.obj, snapshot.sizer.shapes)
+        history.compare_items(interval, place.obj, snapshot.sizer.shapes)
         if history.has_graph:
             self.graphs[place.path] = sum(map(torch_private.has_graph, tensors))
         if history.rise is not None:
