@@ -12,7 +12,7 @@ from torch import Tensor
 from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
 from gradleak.autograd.walk import SIZING_CAP, Walk, walk
-from gradleak.heap.gradients import grad_of
+from gradleak.heap.gradients import grads_of
 from gradleak.heap.objects import Shapes
 from gradleak.heap.reach import held_by_node
 from gradleak.heap.sizes import BYTES_PER_TENSOR, storages_of
@@ -94,7 +94,8 @@ def _held(heads: Sequence[Tensor], found: Walk, births: list[int], timeline: Tim
     shapes = Shapes()
     held = [(timeline.step_of(position), leaf.variable, "") for position, leaf in found.leaves]
     # A leaf that a step makes for itself, as a reentrant checkpoint does, keeps its gradient too.
-    held += [(birth, grad, "") for birth, leaf, _ in held if (grad := grad_of(leaf)) is not None]
+    grads = grads_of([leaf for _, leaf, _ in held])
+    held += [(birth, grad, "") for (birth, _, _), grad in zip(held, grads) if grad is not None]
     birth_of = dict(zip(map(id, found.nodes), births))
     if not found.capped:
         held += [(birth_of.get(id(torch_private.node_of(head)), 0), head, "") for head in heads]

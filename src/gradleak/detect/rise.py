@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -35,6 +36,13 @@ class Interval:
         return self.end - self.start
 
 
+class Ending(Enum):
+    LEVELLED_OFF = auto()
+    FREED = auto()
+    MERGED = auto()
+    """The container above its holder answers for it from now on."""
+
+
 class Rise:
     """Begins with a gain, and lasts until its holder lets go."""
 
@@ -45,10 +53,8 @@ class Rise:
         self.first_seen = self.last_gain_at = self._now = interval.end
         self.gains = 1
         """The intervals in which it has gained."""
-        self.was_freed = False
-        """Set when it ends because its holder has given the memory back."""
-        self.was_merged = False
-        """Set when it ends only because the container above its holder answers for it from now on."""
+        self.ending = Ending.LEVELLED_OFF
+        """It has a meaning only once the rise has ended."""
         self.gained = self.last_gain = self._first_gain = self._largest_gain = gain
         self._was_jump = False
         self._first_steps = self._shortest_interval = interval.steps or patience

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradleak.detect.budget import Budget, Pressure
-from gradleak.detect.rise import Rise
+from gradleak.detect.rise import Ending, Rise
 from gradleak.detect.trend import Growth
 from gradleak.detect.trends import MEASURES, Trends
 from gradleak.engine.forecast import headroom
@@ -82,9 +82,9 @@ class Checks:
                 before.pop(candidate.key) if is_same else _Known(candidate.rise, look.progress.updates)
             )
         self.ended = [
-            (known.current, known.is_listed, known.rise.was_freed)
+            (known.current, known.is_listed, known.rise.ending is Ending.FREED)
             for known in before.values()
-            if known.current and not (known.is_proven or known.spent or known.rise.was_merged)
+            if known.current and not (known.is_proven or known.spent or known.rise.ending is Ending.MERGED)
         ]
         for candidate in wanted:
             self._check(candidate, self._known[candidate.key], look)

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
 from gradleak.autograd.walk import COUNTING_CAP, Tag, tag_head, walk
-from gradleak.detect.rise import Interval, Levels, Rise
+from gradleak.detect.rise import Ending, Interval, Levels, Rise
 from gradleak.heap import objects
 from gradleak.heap.objects import Shapes
 from gradleak.heap.sizes import Size
@@ -117,7 +117,8 @@ class HolderHistory:
 
         if self.rise and (self._has_let_go(change) or (self.has_graph and chain_died and not has_more_graphs)):
             # A full window lets go too, but only of as much as it takes in.
-            self.rise.was_freed = change.graphs < -0.5 or self._has_shrunk(change) or (chain_died and self.is_chain)
+            if change.graphs < -0.5 or self._has_shrunk(change) or (chain_died and self.is_chain):
+                self.rise.ending = Ending.FREED
             self.release()
         elif self.rise and (self.has_graph or not graph_grew):
             self._go_on(self.rise, interval, change, graph_grew)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
-from gradleak.detect.rise import Interval
+from gradleak.detect.rise import Ending, Interval
 from gradleak.detect.trend import Growth
 from gradleak.engine.holder_history import HolderHistory
 from gradleak.explain.holder import Holder
@@ -116,8 +116,7 @@ class Holders:
                 self._follow_place(history, place, snapshot, interval, found, path in touchable)
             else:
                 if history.rise:
-                    history.rise.was_freed = True
-                    history.rise.was_merged = path in found.merged
+                    history.rise.ending = Ending.MERGED if path in found.merged else Ending.FREED
                 history.release()
             if history.rise is None and history.longest_released < 0 and path not in touchable:
                 del self._histories[path]

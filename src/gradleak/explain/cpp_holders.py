@@ -15,7 +15,7 @@ from gradleak.autograd.walk import SIZING_CAP, Walk, walk
 from gradleak.explain.function_cycles import leads_to
 from gradleak.explain.leak import Cause, Leak, at_lines
 from gradleak.heap import objects
-from gradleak.heap.gradients import grad_of
+from gradleak.heap.gradients import grad_of, grads_of
 from gradleak.heap.objects import Category, Shapes
 from gradleak.heap.reach import tensors_in
 from gradleak.heap.snapshot import Snapshot
@@ -147,7 +147,7 @@ def _hook_leak(hook: object, origin: Origin | None, evidence: Evidence) -> Leak:
 
 
 def _create_graph(evidence: Evidence) -> Leak | None:
-    grads = [grad for leaf in evidence.tensors if (grad := grad_of(leaf)) is not None]
+    grads = [grad for grad in grads_of(evidence.tensors) if grad is not None]
     reached = {id(leaf.variable) for _, leaf in evidence.graph_of(grads).leaves}
     if reached.isdisjoint(map(id, evidence.tensors)):
         return None

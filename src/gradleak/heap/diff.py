@@ -86,6 +86,8 @@ def diff(
 def _merged(gone: Mapping[str, str], before: Records, after: Records) -> set[str]:
     """`gone` has the holder of each path that only `before` has."""
     longer = {holder for holder in gone.values() if holder in after and after[holder].items > before[holder].items}
+    if not longer:
+        return set()
     without_paths = longer - {record.parent for record in after.values()}
     return {path for path, holder in gone.items() if holder in without_paths}
 

@@ -10,7 +10,7 @@ from typing import Callable
 
 from torch.utils.data import Dataset
 
-from gradleak.detect.rise import Interval, Rise
+from gradleak.detect.rise import Ending, Interval, Rise
 from gradleak.engine.look import Candidate, Look
 from gradleak.engine.workers.loader_private import running_worker
 from gradleak.engine.workers.messages import Answer, Question
@@ -104,7 +104,8 @@ class WorkerWatch:
     def _compare(self, now: Workers, interval: Interval) -> None:
         if self._rise and self._growing.isdisjoint(now.pids):
             # The workers that grew have ended, and took their memory with them.
-            self._rise.was_freed = self._rise.is_active
+            if self._rise.is_active:
+                self._rise.ending = Ending.FREED
             self._longest_released = max(self._longest_released, self._rise.span)
             self._rise = None
         gains = self._gains(now, interval)
