@@ -248,6 +248,10 @@ def shows_saved_tensors() -> bool:
     return hasattr(_SavedTensor, "data")
 
 
+def can_save(node_type: type) -> bool:
+    return is_context_class(node_type) or bool(_saved_names(node_type))
+
+
 def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
     """(tensor or packed object, unpack hook or None) for all that `node` saved, without running any hook."""
     if not shows_saved_tensors():

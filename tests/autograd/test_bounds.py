@@ -1,6 +1,7 @@
 """The monitor's cost in memory and in nodes touched. Deep chains get a process each, as a failure is a segfault."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -106,10 +107,8 @@ print(json.dumps([watched - plain, os.path.getsize("out/report.json"), watcher.r
     assert (steps[0], steps[-1], steps == sorted(set(steps))) == (1, 100_000, True)
 
 
-@pytest.mark.parametrize("kib", [256, 1024])
-def test_a_deep_graph_on_a_thread_with_a_small_stack(kib):
-    script = f"""
-import threading, torch
+DEEP_GRAPH = """
+import os, threading, torch
 from gradleak import Watcher
 
 def train():
@@ -120,8 +119,13 @@ def train():
             for _ in range(9000):
                 loss = loss * 1.0
             watcher.step(loss)
-    print("finished", len(watcher.report.findings))
+    print("finished", len(watcher.report.findings), flush=True)
+"""
 
+
+@pytest.mark.parametrize("kib", [256, 1024])
+def test_a_deep_graph_on_a_thread_with_a_small_stack(kib):
+    script = f"""{DEEP_GRAPH}
 threading.stack_size({kib} * 1024)
 thread = threading.Thread(target=train)
 thread.start()
@@ -129,3 +133,33 @@ thread.join()
 """
     result = run_script(script)
     assert (result.returncode, result.stdout.strip()) == (0, "finished 0"), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_STACK")
+def test_a_deep_graph_under_a_low_stack_limit():
+    script = f"""{DEEP_GRAPH}
+import resource
+resource.setrlimit(resource.RLIMIT_STACK, (1024**2, 1024**2))
+train()
+"""
+    result = run_script(script)
+    assert (result.returncode, result.stdout.strip()) == (0, "finished 0"), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_deep_graph_in_a_process_that_a_thread_with_a_small_stack_has_forked():
+    script = f"""{DEEP_GRAPH}
+def fork():
+    threading.stack_size(0)
+    if not (child := os.fork()):
+        train()
+        os._exit(0)
+    print(os.waitpid(child, 0)[1])
+
+threading.stack_size(512 * 1024)
+thread = threading.Thread(target=fork)
+thread.start()
+thread.join()
+"""
+    result = run_script(script)
+    assert result.stdout.split() == ["finished", "0", "0"], result.stderr

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 import threading
-from itertools import chain, starmap
+from itertools import chain, filterfalse, starmap
 from typing import Any
+
+if sys.platform != "win32":
+    import resource
 
 _USUAL_BYTES = 8 * 1024**2
 _WINDOWS_BYTES = 1024**2
@@ -44,20 +48,31 @@ def _stack_sizes() -> list[int]:
         return [_WINDOWS_BYTES]
     # Asking about a thread that has ended is a crash. None can end within one call into C that keeps the GIL.
     libc = ctypes.PyDLL(None)
-    threads = map(ctypes.c_void_p, chain.from_iterable(starmap(sys._current_frames, [()])))
+    threads = chain.from_iterable(starmap(sys._current_frames, [()]))
     if sys.platform == "darwin":
         libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
-        return list(map(libc.pthread_get_stacksize_np, threads))
+        return list(map(libc.pthread_get_stacksize_np, map(ctypes.c_void_p, threads)))
+    # For the process's first thread, glibc would read all of /proc/self/maps, only to give its limit.
+    known = _first_threads_limit()
     buffers = [
         ctypes.create_string_buffer(_ATTRIBUTES_BYTES) for _ in range(min(len(_Known.threads) + 8, _MOST_THREADS))
     ]
-    failures = list(map(libc.pthread_getattr_np, threads, buffers))
-    sizes = []
+    others = map(ctypes.c_void_p, filterfalse(known.__contains__, threads))
+    failures = list(map(libc.pthread_getattr_np, others, buffers))
+    sizes = list(known.values())
     for attributes, has_failed in zip(buffers, failures):
         if not has_failed:
             size = ctypes.c_size_t()
             libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
             libc.pthread_attr_destroy(attributes)
-            # The main thread's is its limit less what the arguments and the environment take.
-            sizes.append(size.value if size.value < _USUAL_BYTES - 1024**2 else _USUAL_BYTES)
+            sizes.append(size.value)
     return sizes
+
+
+def _first_threads_limit() -> dict[int | None, int]:
+    """By its identity. Empty in a process that another thread has forked, which runs on that thread's stack."""
+    main = threading.main_thread()
+    if type(main) is not vars(threading)["_MainThread"] or main.native_id != os.getpid():
+        return {}
+    limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return {main.ident: _USUAL_BYTES if limit == resource.RLIM_INFINITY else limit}

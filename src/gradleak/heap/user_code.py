@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 import psutil
 
@@ -24,13 +24,14 @@ _MACHINERY = re.compile(
     r"|-packages[/\\](accelerate[/\\]|deepspeed[/\\]|transformers[/\\](train|optimization|utils[/\\]|integrations[/\\]))"
 )
 _FRAMEWORKS = frozenset({"builtins", "gradleak", "lightning", "pytorch_lightning", "torch", "transformers"})
+_module_dict: Callable[[object], dict[str, Any]] = vars(types.ModuleType)["__dict__"].__get__
 
 
 def globals_of(module: object) -> dict[str, Any]:
     """Read past `__getattr__`, which in a lazy module would import things."""
     if not issubclass(type(module), types.ModuleType):
         return {}
-    return vars(types.ModuleType)["__dict__"].__get__(module)  # type: ignore[no-any-return]
+    return _module_dict(module)
 
 
 def is_generated(path: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterator, Mapping
+from itertools import filterfalse
 
 from gradleak.report import tags
 
@@ -96,7 +97,9 @@ class History:
                 tag, divisor = found
                 early = self._spaced.columns.get(measure, [math.nan] * _HISTORY_ROWS)
                 values = [*early[: len(spaced)], *(late[index % _RECENT_ROWS] for index in recent)]
-                columns[tag] = [None if math.isnan(value) else round(value / divisor, 4) for value in values]
+                # Rounding is slow, and a flat run has few different values. NaN is no key, and so gives None.
+                rounded = {value: round(value / divisor, 4) for value in set(filterfalse(math.isnan, values))}
+                columns[tag] = list(map(rounded.get, values))
         return columns
 
 

@@ -39,6 +39,7 @@ class Point(NamedTuple):
 
 class Backward(NamedTuple):
     points: list[Point]
+    """A view has none, as it adds nothing."""
     gradients: int
     """The bytes that it leaves on the weights."""
     recomputes: bool
@@ -89,15 +90,16 @@ def follow_backward(walked: Walk, squares: set[tuple[int, int]]) -> Backward | N
     points = []
     pairs: set[int] = set()
     for node, number in zip(walked.nodes, walked.numbers):
-        received = waiting.pop(id(node), {}).values()
+        received = list(waiting.pop(id(node), {}).values())
+        passes_on = bool(received) and type(node) in views
         made = []
-        freed = list(received)
+        freed = [] if passes_on else received.copy()
         finished_before = finished_bytes
         for child, slot in node.next_functions:
             if child is None:
                 continue
             identity = id(child)
-            gradient = _gradient_for(child, slot, identity in of_weights, squares)
+            gradient = received[0] if passes_on else _gradient_for(child, slot, identity in of_weights, squares)
             made.append(gradient)
             if identity in weights:
                 freed.append(gradient)
@@ -105,12 +107,10 @@ def follow_backward(walked: Walk, squares: set[tuple[int, int]]) -> Backward | N
                 finished.add(identity)
             elif waiting[identity].setdefault(slot, gradient) is not gradient:
                 freed.append(gradient)  # It is added to the one that came before.
-        if type(node) in views:
-            alive.add(received, -1)
-            del freed[: len(received)]
-        alive.add(made)
-        copies = _convolution_copies(node, received) if type(node) in convolutions else 0
-        points.append(Point(number, finished_before, alive.of_weights, alive.of_activations + copies, alive.square))
+        if not passes_on:
+            alive.add(made)
+            copies = _convolution_copies(node, received) if type(node) in convolutions else 0
+            points.append(Point(number, finished_before, alive.of_weights, alive.of_activations + copies, alive.square))
         alive.add(freed, -1)
         if type(node) in products:
             pairs.update(_side_of_square_product(node, of_weights))

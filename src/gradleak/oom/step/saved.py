@@ -58,7 +58,10 @@ def look_into(heads: Iterable[Tensor]) -> Graph:
     weights.add(leaf for _, leaf in leaves if issubclass(type(leaf), torch.nn.Parameter))
     seen = weights.seen
     unpack_hooks: list[object] = []
+    savers = set(filter(torch_private.can_save, found.kinds))
     for node, number in zip(reversed(found.nodes), reversed(found.numbers)):
+        if type(node) not in savers:
+            continue
         for kept in _kept_by(node, shapes, unpack_hooks):
             for tensor in plain_tensors(kept):
                 for identity, size, device in storages_of(tensor):
