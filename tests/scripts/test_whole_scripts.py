@@ -18,6 +18,11 @@ LEAKS = {
     "hooks": ("model[1]._forward_hooks", "remove_hook"),
     "two_lines": ("log", "store_item"),
     "errors": ("failures", "store_error_text"),
+    "comprehension": ("<unnamed list>", "no_grad"),
+    "summed": ("graphs that no backward uses", "no_grad"),
+    "sweep": ("<unnamed dict>", "release_models"),
+    "context": ("spans", "clear_or_trim"),
+    "history": ("history", "clear_or_trim"),
 }
 
 
@@ -39,6 +44,12 @@ def test_a_leak_gets_its_holder_its_fix_and_every_line(name):
 @pytest.mark.parametrize("name", [*LEAKS, *(path.stem for path in sorted(JOBS.glob("healthy_*.py")))])
 def test_a_corrected_or_healthy_script_is_quiet(name):
     report = watched(name, "--fixed")
+    assert (report.findings, report.steps > 0) == ([], True), str(report)
+
+
+@pytest.mark.parametrize("way", ["kept", "arrays", "lists", "tuple", "summed for one backward"])
+def test_what_the_interpreter_is_gathering_is_no_leak(way):
+    report = watched("healthy_comprehensions", way, "--fixed")
     assert (report.findings, report.steps > 0) == ([], True), str(report)
 
 

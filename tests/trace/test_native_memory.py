@@ -178,7 +178,7 @@ def test_memray_sees_a_leak_in_another_thread():
 def test_padding_is_advised_only_where_batches_vary(sizes, is_advised):
     trends = Trends()
     for step, size in enumerate(sizes):
-        trends.add(step, {"batch_bytes": size})
+        trends.add(step, {"batch_elements": size})
     leak = Leak(Cause.NO_HOLDER, "host_growth", "", measures=MeasureFacts(batches_vary=trends.batches_vary()))
     assert (fix_for(leak).id == "pad_shapes") == is_advised
 

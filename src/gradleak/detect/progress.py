@@ -21,6 +21,10 @@ class Progress:
     """Whether the loop runs a backward. None if only watching it can tell."""
     is_beside_training: bool = False
     """Whether it is an evaluation in a script whose training is watched too."""
+    models_in_use: frozenset[int] = frozenset()
+    """The identities of the models that were called of late, where the loop can tell."""
+    batch_variable: str | None = None
+    """In a plain training loop, the variable that has the model's input."""
     validations: int = 0
     last_epoch_end: int = -1
     """The step of the last epoch's end that every hook which might clear a holder has seen."""

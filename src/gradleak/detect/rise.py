@@ -40,7 +40,7 @@ class Ending(Enum):
     LEVELLED_OFF = auto()
     FREED = auto()
     MERGED = auto()
-    """The container above its holder answers for it from now on."""
+    """Another path answers for its holder from now on, such as the container above it."""
 
 
 class Rise:

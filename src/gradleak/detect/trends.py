@@ -35,7 +35,7 @@ _LEAST_RATES = {"stale_nodes": 0.0, "tensors": 0.02} | {name: measure.least_rate
 _MOST_PENDING = 32
 # An epoch's last batch may be smaller than the rest, which makes two.
 _VARYING_SIZES = 3
-_WORKLOAD = ("nodes_created", "batch_bytes")
+_WORKLOAD = ("nodes_created", "batch_elements")
 
 
 class Trends:
@@ -72,7 +72,7 @@ class Trends:
     def _work_in(self) -> None:
         pending, self._pending = self._pending, []
         if len(self._batch_sizes) < _VARYING_SIZES:
-            self._batch_sizes.update(sample["batch_bytes"] for _, sample in pending if "batch_bytes" in sample)
+            self._batch_sizes.update(sample["batch_elements"] for _, sample in pending if "batch_elements" in sample)
         for name, floor in self._floors.items() if pending else ():
             for step, sample in pending:
                 if name in sample:

@@ -29,6 +29,7 @@ from gradleak.heap import objects
 from gradleak.heap.libraries import LibraryRoots
 from gradleak.heap.objects import Link
 from gradleak.heap.snapshot import Snapshot
+from gradleak.heap.unnamed import is_plain_container
 from gradleak.options import Options
 from gradleak.report.finding import DESCRIPTORS, SHARED_MEMORY
 from gradleak.trace import by_name
@@ -91,7 +92,7 @@ class HolderCandidates:
             tensor_rate=rate.tensors,
             has_graph=holder.has_graph,
             is_size_unknown=holder.has_graph or has_natives or place.is_partial,
-            is_ignored=holder.is_ignored or self._follows_the_batch(holder) or not _matters(holder),
+            is_ignored=holder.is_ignored or self._follows_the_batch(holder, look) or not _matters(holder),
             longest_released=holder.longest_released,
             steps_to_full=_steps_to_full(holder, snapshot),
             is_wasteful=_is_wasteful(holder, snapshot),
@@ -112,8 +113,10 @@ class HolderCandidates:
         middle = (rise.since + rise.last_gain_at) // 2
         return self._trends.kept(rise.since, middle) >= _KEPT_SHARE * holder.rate.bytes * (middle - rise.since)
 
-    def _follows_the_batch(self, holder: Holder) -> bool:
+    def _follows_the_batch(self, holder: Holder, look: Look) -> bool:
         """The last batch, or its activations, are as large as the batches have become."""
+        if look.progress.batch_variable and holder.places[0].root.name == look.progress.batch_variable:
+            return False  # It may be a history that each step extends, and gives to the model.
         if holder.has_graph or holder.places[0].per_item or holder.rate.tensors > 0:
             return False
         is_in_tensors = holder.rate.cpu_bytes + holder.rate.gpu_bytes > 0
@@ -144,7 +147,7 @@ class HolderCandidates:
             model_call=leak.holder.model_call or self._tracing.model_call,
             backward_ran=cost is None or had_backward or cost.was_run_backward or is_unknown,
             is_result=leak.holder.is_result
-            or (look.progress.phase != "training" and self._is_result(holder, leak, snapshot)),
+            or (look.progress.phase != "training" and self._is_result(holder, leak, snapshot, look)),
         )
         return replace(leak, holder=facts)
 
@@ -157,7 +160,7 @@ class HolderCandidates:
         host_rate -= held.host_bytes
         return replace(cost, host_bytes=max(0.0, host_rate), gpu_bytes=max(0.0, gpu_rate), gpu=snapshot.sizer.gpu)
 
-    def _is_result(self, holder: Holder, leak: Leak, snapshot: Snapshot) -> bool:
+    def _is_result(self, holder: Holder, leak: Leak, snapshot: Snapshot, look: Look) -> bool:
         """Whether it is in a variable of the loop that fills it, as the predictions of an evaluation are."""
         place = holder.places[0]
         facts = leak.holder
@@ -168,12 +171,16 @@ class HolderCandidates:
             return place.parent is not None or by_name.may_read(place.root.scope, str(place.name))
         if self._library.is_local(place.root.path):
             return True
+        if place.root.path in snapshot.roots.unnamed and is_plain_container(place.root.obj):
+            return not look.progress.ended  # A comprehension would have handed it back by then.
         is_plain_variable = all(above.link is Link.ITEM for above in place.ancestry() if above.parent)
         trace = self._tracing.trace_of(holder.key)
         stores = trace.stores_into(holder.key, of_graphs=False) if trace else []
-        if not is_plain_variable or any(store.functions[0].co_name != "<module>" for store in stores):
-            return False
         name = str(place.root.name)
+        fillers = [store.functions[0] for store in stores]
+        fillers = fillers or [mention.code for mention in by_name.adding_lines(snapshot.code.values(), name)]
+        if not is_plain_variable or any(code.co_name != "<module>" for code in fillers):
+            return False
         scripts = [running.code for running in snapshot.roots.running if running.code.co_name == "<module>"]
         if not all(by_name.may_read(code, name) for code in scripts if name in code.co_names):
             self._never_read.add(name)

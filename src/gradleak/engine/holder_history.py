@@ -80,7 +80,7 @@ class HolderHistory:
         self.has_graph = False
         self.is_chain = False
         self.gains_items = True
-        """False if its last gain came with no new item."""
+        """False if its last gain came with no new item, and none is still to be expected."""
         self.longest_released = -1
         self.refill_rate: Size | None = None
         """How fast it grew before it last let go."""
@@ -89,6 +89,8 @@ class HolderHistory:
         self._patience = patience
         self._levels: Levels | None = None
         self._items = 0
+        self._lengthened_at: int | None = None
+        self._next_item_due = -1.0
         self._identities: tuple[int, ...] = ()
         self._first = Size()
         self._later = Size()
@@ -130,15 +132,18 @@ class HolderHistory:
         if change.bytes > 0:
             self._take_samples(tensors, change)
 
-    def compare_items(self, interval: Interval, holder: object, shapes: Shapes) -> None:
+    def compare_items(self, step: int, holder: object, shapes: Shapes) -> None:
         """Most Python objects take no weak reference, so they are known again by their identity at a position."""
         shape = shapes.of(holder)
         count = objects.length(holder, shape) if shape.container and self.rise else 0
-        # Two looks in one step, as at a run's end, need not have the line that adds an item between them.
-        if self.rise and self.rise.last_gain and (interval.steps or interval.validations):
-            self.gains_items = count != self._items or not shape.container
+        if self.rise and self.rise.last_gain:
+            # Two looks may fall between one item and the next, while the newest is still being filled.
+            self.gains_items = count != self._items or step <= self._next_item_due or not shape.container
         if count != self._items:
             is_longer = 0 < self._items < count
+            if is_longer and self._lengthened_at is not None:
+                self._next_item_due = step + 2 * (step - self._lengthened_at) / (count - self._items)
+            self._lengthened_at = step if is_longer else None
             ends = objects.identities_at(holder, shape, (0, self._items - 1)) if is_longer else None
             self.has_same_items = ends == self._identities
             self._identities = objects.identities_at(holder, shape, (0, count - 1)) if count else ()

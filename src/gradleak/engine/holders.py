@@ -116,7 +116,8 @@ class Holders:
                 self._follow_place(history, place, snapshot, interval, found, path in touchable)
             else:
                 if history.rise:
-                    history.rise.ending = Ending.MERGED if path in found.merged else Ending.FREED
+                    has_got_a_name = snapshot.roots.unnamed.get(path) is not None and not history.has_graph
+                    history.rise.ending = Ending.MERGED if path in found.merged or has_got_a_name else Ending.FREED
                 history.release()
             if history.rise is None and history.longest_released < 0 and path not in touchable:
                 del self._histories[path]
@@ -129,7 +130,7 @@ class Holders:
         change, tensors = found.change.get(place.path, Size()), found.tensors.get(place.path, [])
         was_growing, rate = history.rise is not None, history.per_step()
         history.observe(interval, change, tensors, may_touch, snapshot.sizer.seen)
-        history.compare_items(interval, place.obj, snapshot.sizer.shapes)
+        history.compare_items(interval.end, place.obj, snapshot.sizer.shapes)
         if history.has_graph:
             self.graphs[place.path] = sum(map(torch_private.has_graph, tensors))
         if history.rise is not None:

@@ -112,9 +112,16 @@ class Ledger:
 
     def _is_a_finding(self, leak: Leak) -> bool:
         """To gather results is what an evaluation is for, so there mere growth must be large, and no result."""
-        if leak.is_urgent or leak.kind == "retained_graph" or self._progress.phase in ("training", "call"):
+        if leak.is_urgent or leak.kind == "retained_graph":
             return True
+        if self._progress.phase in ("training", "call"):
+            return not self._is_an_ensemble(leak)
         return _is_large(leak, self._progress) and not leak.holder.is_result and not self._progress.is_beside_training
+
+    def _is_an_ensemble(self, leak: Leak) -> bool:
+        """Whether the script still calls most of the models that it keeps."""
+        kept = leak.holder.model_identities
+        return len(kept) > 1 and 2 * len(kept & self._progress.models_in_use) > len(kept)
 
     def _worded(self, leaks: list[Leak]) -> list[Finding]:
         causes: dict[object, list[Leak]] = {}

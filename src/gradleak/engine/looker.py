@@ -59,7 +59,9 @@ class Looker:
         self._library = LibraryRoots(self._user_code)
         self._holders = HolderCandidates(options, timeline, trends, tracing, self._library)
         self._workers = WorkerWatch(options.patience, sensors.workers, modules)
-        self._unreachable = Unreachable(options.patience, timeline, trends, tracing, self._library)
+        self._unreachable = Unreachable(
+            options.patience, timeline, trends, tracing, self._library, self._holders.backward
+        )
         self._unexplained = Unexplained(
             options.patience, trends, memory, self._holders.holders, self._unreachable, tracing.native
         )
@@ -103,6 +105,7 @@ class Looker:
     def look(self, look: Look) -> None:
         self._report_garbage(look)
         snapshot = self._snapshot_for(look)
+        self._library.keep_unnamed(snapshot.places)
         candidates = self._holders.observe(snapshot, look, self._unreachable.growth_began)
         candidates += self._workers.observe(snapshot, look)
         candidates += self._unreachable.observe(snapshot, look, list(map(self._checks.with_known_size, candidates)))
@@ -132,6 +135,7 @@ class Looker:
             held = self._holders.holders.gained_since(growth.since)
             is_held = held.graphs > 0 or 4 * held.on(MEASURES[measure].on_gpu) >= growth.total
             is_kept = 2 * self._trends.kept(growth.since, step) >= growth.total
+            is_held |= self._holders.holders.have_released(growth)
             if is_kept and not (is_held or self._trends.is_first_touch(measure, growth)):
                 return [f"{MEASURES[measure].title} rose by {units.size(growth.total)} with no holder in sight"]
         return []
@@ -211,10 +215,12 @@ class Looker:
         measure, growth = pressure.measure, pressure.growth
         if look.has_function_cycles or growth.total < MEASURES[measure].least_total:
             return {}
-        if not look.validation_batches:
-            is_being_filled = not pressure.is_default and self._trends.is_first_touch(measure, growth)
-            if is_being_filled or self._trends.workload_grew(growth.since, look.step):
-                return {}
+        is_expected = self._trends.is_first_touch(measure, growth) or self._trends.workload_grew(
+            growth.since, look.step
+        )
+        # A run that is about to die needs its checkpoint, whatever has filled the memory.
+        if is_expected and not (pressure.is_default or look.validation_batches):
+            return {}
         leak = replace(self._unexplained.describe(measure, growth, snapshot, look), spent=limit_of(pressure))
         if look.validation_batches:
             leak = replace(leak, phase="validation")

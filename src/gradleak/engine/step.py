@@ -24,6 +24,7 @@ from gradleak.messages import say
 from gradleak.oom.headroom import Headroom
 from gradleak.oom.post_mortem import PostMortem
 from gradleak.oom.run import Run
+from gradleak.oom.step.batches import elements
 from gradleak.oom.step.meter import StepMeter
 from gradleak.options import Options
 from gradleak.report import tags
@@ -138,6 +139,8 @@ class Engine:
         step = self.progress.step
         sample = self._take_sample(step, batch, position, is_logged)
         self._meter.measure(step, batch, self.sampler.memory.device, sample)
+        if batch is None:
+            self._see_batch_variable(step)
         if step == self._loop.warm_up_steps:
             self._looker.warm_up_ended()
         if self._headroom.is_due(step):
@@ -223,6 +226,13 @@ class Engine:
         self._looker.close()
         self._post_mortem.make_room()
         self.sampler.memory.close()
+
+    def _see_batch_variable(self, step: int) -> None:
+        """A plain loop passes no batch. Only in training, as generation's inputs grow along with its cache."""
+        batches = self._meter.batches
+        if batches.last_seen_at == step and self._meter.profile is not None:
+            self._trends.add(step, {"batch_elements": elements(batches.seen[-1])})
+            self.progress.batch_variable = batches.name
 
     def _see_headroom(self) -> None:
         with _undisturbed():

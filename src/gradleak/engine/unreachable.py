@@ -8,25 +8,28 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
-from gradleak.detect.rise import Interval, Rise
+from gradleak.autograd.walk import BackwardDetector
+from gradleak.detect.rise import Ending, Interval, Rise
 from gradleak.detect.trends import MEASURES, Trends
 from gradleak.engine.look import LARGE_BYTES, Candidate, Look
 from gradleak.explain.cpp_holders import Evidence, cycle_through_cpp, sort_of, torch_as_holder
-from gradleak.explain.leak import CYCLES_THROUGH_CPP, Cause, Leak, MeasureFacts, at_lines
+from gradleak.explain.leak import CYCLES_THROUGH_CPP, Cause, HolderFacts, Leak, MeasureFacts, at_lines
 from gradleak.explain.python_cycles import python_cycle_leak
 from gradleak.heap import objects
 from gradleak.heap.collector import all_tensors
 from gradleak.heap.frames import running_functions
-from gradleak.heap.libraries import LibraryRoots, Local, global_at, owner_in
+from gradleak.heap.libraries import Global, LibraryRoots, Local, global_at
 from gradleak.heap.referrers import Referrers, find_referrers
 from gradleak.heap.sizes import Size, Sizer, size_of, storages_of
 from gradleak.heap.snapshot import Snapshot
+from gradleak.heap.unnamed import LONG_CONTAINER, ListLengths, Unnamed, is_plain_container, owner_in, unnamed_container
 from gradleak.report.finding import HOST
 from gradleak.trace import by_name
 from gradleak.trace.lines import Origin
@@ -71,7 +74,13 @@ class _Group:
 
 class Unreachable:
     def __init__(
-        self, patience: int, timeline: Timeline, trends: Trends, tracing: Tracing, library: LibraryRoots
+        self,
+        patience: int,
+        timeline: Timeline,
+        trends: Trends,
+        tracing: Tracing,
+        library: LibraryRoots,
+        backward: BackwardDetector,
     ) -> None:
         self.growth_began = 0
         """Of the growth that the last search was for."""
@@ -82,12 +91,15 @@ class Unreachable:
         self._trends = trends
         self._tracing = tracing
         self._library = library
+        self._backward = backward
         self._groups: dict[str, _Group] | None = None
         self._scanned_at = self._validations = 0
         self._second_scan_due = 0.0
         self._libraries_due = 0.0
         self._searched_at: list[int] = []
         self._at_first_scan: frozenset[int] = frozenset()
+        self._lists = ListLengths()
+        self._has_found_root = False
 
     @property
     def has_growing_tensors(self) -> bool:
@@ -103,19 +115,36 @@ class Unreachable:
     def observe(self, snapshot: Snapshot, look: Look, known: Sequence[Candidate]) -> list[Candidate]:
         share = _share_explained(look, known)
         is_unexplained = share < _MOST_OF_IT or self._has_unexplained_counts(look, known)
+        self._has_found_root = False
         if not look.progress.ended:
             self._search(snapshot, look, known, is_unexplained, may_hide_more=share < _ALL_OF_IT)
         candidates: dict[str, Candidate] = {}
         # What the first sorts hold, the later ones often merely hang from.
         for sort, group in sorted(self._growing().items(), key=lambda item: item[0] in ("graph", "leaf", "plain")):
+            if group.rise and look.progress.ended and _was_handed_back(group):
+                group.rise.ending = Ending.FREED
+                continue
             if any(candidate.has_graph for candidate in known):
                 group.size_beside_graphs = group.size.bytes
-            is_alone = is_unexplained and not candidates and not look.has_function_cycles
+            is_alone = is_unexplained and not (candidates or look.has_function_cycles or self._has_found_root)
             self._find_cause(sort, group, snapshot, look, is_alone)
-            if group.leak and group.leak.culprit not in candidates and _is_its_own(group, look, bool(candidates)):
-                candidates[group.leak.culprit] = _candidate(group, group.leak, self._rate_with_others(group))
+            leak = self._with_backward(group.leak, group, look) if group.leak else None
+            if leak and leak.culprit not in candidates and _is_its_own(group, look, bool(candidates)):
+                candidates[leak.culprit] = _candidate(group, leak, self._rate_with_others(group))
         look.is_following |= self.is_busy
         return list(candidates.values())
+
+    def _with_backward(self, leak: Leak, group: _Group, look: Look) -> Leak | None:
+        """In an evaluation, the graphs that `sum()` is adding up need no backward, or are all waiting for one."""
+        if leak.cause is not Cause.HELD_BY_C or leak.kind != "retained_graph" or look.progress.phase == "training":
+            return leak
+        trace = self._tracing.trace_of_new_tensors()
+        if self._backward.has_fired or (trace and trace.backwards):
+            return None if look.progress.is_beside_training else leak
+        if (tensor := group.sample[0]()) is not None and look.progress.has_backward is None:
+            self._backward.put_on(tensor)
+        facts = HolderFacts(has_graph=True, backward_ran=False, model_call=self._tracing.model_call)
+        return replace(leak, culprit="graphs that no backward uses", holder=facts, measures=MeasureFacts())
 
     def _rate_with_others(self, group: _Group) -> Size:
         """The sorts that have no cause of their own hang from this one, as an old model's gradients do."""
@@ -173,7 +202,16 @@ class Unreachable:
             is_first = not self._library.has_baseline
             self.is_busy |= self._library.follow_longer_containers() or is_first
             self._libraries_due = 0 if is_first else step + max(self._patience, step - self.growth_began)
+            if is_unexplained:
+                self._follow_longer_lists(snapshot)
         self._searched_at = [*self._searched_at[-3:], step]
+
+    def _follow_longer_lists(self, snapshot: Snapshot) -> None:
+        longer = self._lists.longer_without_referrer(snapshot.sizer.seen)
+        variables = _library_variables(dict(snapshot.sizer.seen)) if longer else {}
+        for found in longer:
+            if root := variables.get(id(found)) or unnamed_container(found):
+                self._follow(root)
 
     def _scan(self, snapshot: Snapshot, look: Look, is_unexplained: bool) -> None:
         before, self._groups = self._groups, self._sort(snapshot)
@@ -261,35 +299,56 @@ class Unreachable:
 
     def _search_backwards(self, sort: str, group: _Group, snapshot: Snapshot, look: Look) -> Leak | None:
         """A root that it reaches is followed from then on, and gets its finding as a holder."""
-        start = next((ref for ref in group.sample if ref() is not None and id(ref()) not in snapshot.sizer.seen), None)
-        if start is None:
+        if (start := _start_of_search(group, snapshot)) is None:
             return None
         named = dict(snapshot.sizer.seen)
         variables = _library_variables(named)
         if id(start()) in variables:
-            self.is_busy |= self._library.follow(variables[id(start())])
+            self._follow(variables[id(start())])
             return None
         found = find_referrers([start()], named, _SEARCH_SECONDS)
         for chain in found.chains[:1]:
             if id(chain[0]) not in snapshot.sizer.seen and (root := variables.get(id(chain[0])) or global_at(chain)):
-                self.is_busy |= self._library.follow(root)
+                self._follow(root)
         if found.garbage:
             return python_cycle_leak(found.garbage)
         if not found.held_by_c:
             return None
         owner = owner_in(max(found.held_by_c, key=len))
-        has_most = owner is not None and _holds_most(owner.reference(), group)
-        if owner is not None and has_most and self._library.follow(owner):
-            self.is_busy = True
+        if owner is not None and _holds_most(owner.reference(), group) and self._follow(owner):
             return None
         evidence = self._evidence(group, snapshot, is_alone=True)
         # What setup_context returns may be a tuple or a list around the tensor.
         is_direct = len(found.held_by_c[0]) <= 2
         return (is_direct and torch_as_holder(sort, evidence, look.functions_seen)) or _held_by_c(sort, found, evidence)
 
+    def _follow(self, root: Global | Local | Unnamed) -> bool:
+        """Returns whether it is new. If so, the next look must show how much of the growth is its."""
+        is_new = self._library.follow(root)
+        self._has_found_root |= is_new
+        self.is_busy |= is_new
+        return is_new
 
-def _holds_most(owner: object, group: _Group) -> bool:
+
+def _start_of_search(group: _Group, snapshot: Snapshot) -> weakref.ref[Tensor] | None:
+    """What a graph has saved comes last. It leads only to C++, and says nothing about who holds that graph."""
+    alive = [tensor for ref in group.sample if (tensor := ref()) is not None]
+    unreached = [tensor for tensor in alive if id(tensor) not in snapshot.sizer.seen]
+    return weakref.ref(min(unreached, key=torch_private.has_native_owner)) if unreached else None
+
+
+def _was_handed_back(group: _Group) -> bool:
+    """Whether only the interpreter held its tensors, as it does while `tuple()` runs, and they have died since."""
+    if group.leak is None or group.leak.cause is not Cause.HELD_BY_C:
+        return False
+    facts = group.leak.measures
+    return not (facts.holders or facts.has_cpp_owner) and all(ref() is None for ref in group.sample)
+
+
+def _holds_most(owner: Any, group: _Group) -> bool:
     """One of many old models is an owner too, and to follow it would show nothing."""
+    if group.size.graphs and is_plain_container(owner) and len(owner) >= LONG_CONTAINER:
+        return True  # Its size leaves out the graphs behind its items.
     return size_of([owner], is_thorough=True) >= _MOST_OF_IT * group.size.bytes
 
 

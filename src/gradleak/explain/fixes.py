@@ -239,7 +239,7 @@ _BY_OWNER = (
     ),
     Fix(
         "no_grad",
-        _holder(lambda leak: leak.has_unused_graphs),
+        lambda leak: leak.has_unused_graphs,
         "{at_model}run the model under `with torch.no_grad():`, or torch.inference_mode(). model.eval() does not "
         "switch gradients off.",
         "No backward was seen to use them, and each keeps the activations of its forward pass.",
@@ -449,8 +449,9 @@ _FOR_DATA = (
     Fix(
         "call_library_once",
         _holder(lambda leak: leak.holder.in_library),
-        "{at_user}make the call once and not on every step, or undo what it adds when the step ends.{upgrade}",
-        "It is a part of a library, and has no method to empty it.",
+        "{at_user}make the call once and not on every step, {or_numbers}or undo what it adds when the step ends."
+        "{upgrade}",
+        "It is a part of a library, and no method to empty it was found.",
     ),
     Fix(
         "lower_bound",
@@ -516,7 +517,7 @@ _FOR_DATA = (
     Fix("clear_or_trim", lambda _: True, "clear it once it is used, or drop its oldest part as you add to it."),
 )
 
-FIXES = (*_CYCLES, *_WITHOUT_A_HOLDER, *_BY_OWNER, *_FOR_GRAPHS, *_FOR_DATA)
+FIXES = (*_CYCLES, *_BY_OWNER, *_WITHOUT_A_HOLDER, *_FOR_GRAPHS, *_FOR_DATA)
 
 
 def fix_for(leak: Leak) -> Fix:
@@ -543,6 +544,7 @@ def _words(leak: Leak) -> dict[str, object]:
         "release": release,
         "release_tensors": "" if holder.is_chain else f" If tensors still pile up, {release} once it is used.",
         "upgrade": f" A later release than {leak.library} may have fixed it." if leak.library else "",
+        "or_numbers": "pass it numbers in place of tensors, " if leak.tensors_per_step > 0 else "",
         "opened": holder.opened,
         "bound": f"{holder.bound or 0:,}",
         "items": f"{holder.items:,}",

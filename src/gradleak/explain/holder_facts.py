@@ -21,6 +21,7 @@ from gradleak.heap.objects import Link, Shapes
 from gradleak.heap.reach import objects_in, tensors_in
 from gradleak.heap.sizes import size_of, storages_of
 from gradleak.heap.snapshot import Place, Snapshot
+from gradleak.heap.unnamed import is_plain_container
 from gradleak.report.finding import DESCRIPTORS, HOST, SHARED_MEMORY
 from gradleak.trace.lines import Origin
 from gradleak.trace.record import Store, Stored, Trace
@@ -79,6 +80,9 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
     # The array that `numpy()` makes of a view has that view behind it, but it is the array that the user stores.
     is_array_view = 2 * array_pinned > max(0, pinned - used)
     default = next((above for above in place.ancestry() if above.link in (Link.DEFAULT, Link.CELL)), None)
+    model = _old_model(holder, snapshot)
+    # Only a last look can tell a comprehension's results from a list that C code keeps.
+    is_unnamed = place.root.path in snapshot.roots.unnamed and bool(model or not is_plain_container(place.root.obj))
     facts = HolderFacts(
         owner=owner,
         variable=default.name if default else place.nearest_name,
@@ -87,7 +91,8 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         stored=Stored.TENSOR if issubclass(type(holder.place.obj), Tensor) else Stored.OTHER,
         graph_fields=_graph_fields(holder, shapes),
         item_type=_item_type(holder, shapes),
-        model=_old_model(holder, snapshot),
+        model=model,
+        model_identities=_outermost_modules(holder, snapshot) if model else frozenset(),
         in_library=in_library,
         release_call=holder_lines.release_call(holder, trace) if in_library else None,
         releasing_line=holder_lines.releasing_line(holder, snapshot, origin.line if origin else None),
@@ -98,7 +103,7 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         pinned_bytes=array_pinned if is_array_view else pinned,
         is_array_view=is_array_view,
         from_worker=holder.rate.descriptors > 0 and holder.rate.shared_bytes > 0,
-        ends_with_loop=type(place.root.scope) is types.CodeType or place.root.path in snapshot.roots.unnamed,
+        ends_with_loop=type(place.root.scope) is types.CodeType or is_unnamed,
         is_result=owner in (Owner.PREDICTIONS, Owner.LOGITS),
         captured_by=_captor(default),
         root_type=objects.name_of(type(place.root.obj)) if place.parent and place.root.path.endswith("]") else None,
@@ -190,6 +195,14 @@ def _old_model(holder: Holder, snapshot: Snapshot) -> str | None:
         return None
     inside = (place for place in snapshot.places.values() if place.model and place.is_in(holder.places))
     return next((place.model for place in inside), None)
+
+
+def _outermost_modules(holder: Holder, snapshot: Snapshot) -> frozenset[int]:
+    found = set()
+    for place in snapshot.places.values():
+        if place.model and place.is_in(holder.places) and not (place.parent and place.parent.model):
+            found.add(id(place.obj))
+    return frozenset(found)
 
 
 def _captor(place: Place | None) -> str | None:

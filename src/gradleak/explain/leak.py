@@ -111,6 +111,8 @@ class HolderFacts:
     model_call: Line | None = None
     model: str | None = None
     """The class of the old models that it keeps."""
+    model_identities: frozenset[int] = frozenset()
+    """Of those among them that have a path of their own."""
     in_library: bool = False
     release_call: str | None = None
     """A public method of its owner's that empties it."""

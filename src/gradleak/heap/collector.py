@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 _MOST_YOUNG_OBJECTS = 20_000
+_MOST_RECENT_OBJECTS = 200_000
 _MOST_ITEMS = 1_000
 _CONTAINERS: tuple[Any, ...] = (list, dict, tuple, set, deque)
 _MOST_NESTED_TUPLES = 3
@@ -61,6 +62,37 @@ def instances_of(kinds: Collection[type], generation: int | None = None) -> list
     found: list[object] = []
     is_wanted = map(wanted.__contains__, map(id, map(type, listed)))
     _call_at_once([partial(listed.extend, listing), partial(found.extend, compress(listed, is_wanted)), listed.clear])
+    return found
+
+
+def with_identity(identity: int, kind: type) -> object:
+    """The object of exactly this type and identity, or None."""
+    listed: list[object] = []
+    found: list[object] = []
+    _call_at_once(
+        [
+            partial(listed.extend, _lazily(gc.get_objects, [None])),
+            partial(found.extend, compress(listed, map(identity.__eq__, map(id, listed)))),
+            listed.clear,
+            partial(listed.extend, _by_type(found, operator.is_, kind)),
+            found.clear,
+        ]
+    )
+    return listed.pop() if listed else None
+
+
+def recent_lists() -> list[list[Any]]:
+    """The plain lists among the newest objects. The caller must empty the result, which may contain itself."""
+    listed: list[object] = []
+    found: list[Any] = []
+    _call_at_once(
+        [
+            *(partial(listed.extend, _lazily(gc.get_objects, [generation])) for generation in (2, 1, 0)),
+            partial(listed.__delitem__, slice(-_MOST_RECENT_OBJECTS)),
+            partial(found.extend, _by_type(listed, operator.is_, list)),
+            listed.clear,
+        ]
+    )
     return found
 
 

@@ -10,20 +10,19 @@ import operator
 import sys
 import threading
 import types
-import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, Callable, NamedTuple
 
 from gradleak.heap import objects
 from gradleak.heap.collector import with_subclasses
 from gradleak.heap.frames import failed_functions, running_functions
 from gradleak.heap.objects import SCALARS, Category, Shapes
+from gradleak.heap.unnamed import Unnamed
 from gradleak.heap.user_code import UserCode, globals_of
 
 _PLAIN = SCALARS | set(map(id, (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, tuple)))
 _SHORTEST = 3
-_LONG_CONTAINER = 8
 _MOST_FOLLOWED = 16
 # These grow when code is imported or read, which the diagnosis itself does.
 _BOOKKEEPING: tuple[str, ...] = ("sys.", "linecache.", "gradleak.", "importlib.", "_frozen_importlib.")
@@ -46,13 +45,6 @@ class Local(NamedTuple):
     @property
     def path(self) -> str:
         return f"{self.code.co_name}().{self.name}"
-
-
-class Unnamed(NamedTuple):
-    """An object that no variable leads to, such as the data set in `for batch in DataLoader(Photos())`."""
-
-    path: str
-    reference: weakref.ref[Any]
 
 
 class LibraryRoots:
@@ -113,6 +105,10 @@ class LibraryRoots:
     def unnamed(self) -> dict[str, object]:
         return {root.path: root.reference() for root in self._followed if isinstance(root, Unnamed)}
 
+    def keep_unnamed(self, paths: Container[str]) -> None:
+        """The others have died, or have a name now."""
+        self._followed = [root for root in self._followed if not isinstance(root, Unnamed) or root.path in paths]
+
     def is_local(self, path: str) -> bool:
         return any(isinstance(root, Local) and root.path == path for root in self._followed)
 
@@ -155,18 +151,6 @@ def global_at(chain: Sequence[Any]) -> Global | None:
     if issubclass(type(root), type) and len(chain) > 2:
         name = next((name for name, value in objects.members(root).items() if value is chain[2]), None)
         return Global(objects.module_of(root), objects.name_of(root), name)
-    return None
-
-
-def owner_in(chain: Sequence[Any]) -> Unnamed | None:
-    """In a chain that only C code holds, the nearest object above its longest container."""
-    shapes = Shapes()
-    lengths = [objects.length(obj, shapes.of(obj)) if shapes.of(obj).container else 0 for obj in chain]
-    if max(lengths) < _LONG_CONTAINER:
-        return None
-    for obj in reversed(chain[: lengths.index(max(lengths))]):
-        if shapes.of(obj).category is Category.OBJECT and type.__getattribute__(type(obj), "__weakrefoffset__"):
-            return Unnamed(f"<{objects.name_of(type(obj))}>", weakref.ref(obj))
     return None
 
 

@@ -16,6 +16,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextvars import ContextVar
 from enum import Enum, auto
 from itertools import islice
 from typing import Any, NamedTuple
@@ -241,6 +242,8 @@ def edges(obj: Any, shape: Shape) -> list[Edge]:
     elif category is Category.OBJECT and shape.is_native and not issubclass(type(obj), io.BytesIO):
         # A BytesIO counts its buffer in its own size, and Python 3.14 would show that a second time.
         found += _hidden_edges(obj, shape)
+    if type(obj) is ContextVar:
+        found.append((Link.HIDDEN, None, obj.get(None)))  # The thread holds the value, and the variable is its key.
     return found
 
 

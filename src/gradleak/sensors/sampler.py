@@ -25,7 +25,7 @@ _STEP_TIME_MEMORY = 50
 # Logging moves the figures for a few batches.
 _SHORT_UPSET = 4
 _PASSING_TENSORS = 4
-_NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "gpu_outside", "graph_nodes", "batch_bytes")
+_NOT_ON_EVERY_STEP = ("host_heap", "python", "gpu_nvml", "gpu_outside", "graph_nodes", "batch_elements")
 _LEVELS = ("host_rss", "gpu_allocated")
 _ASKING_THREADS = "counting the nodes that backward makes"
 _COUNTS = ("tensors", "nodes_created", "stale_nodes")
@@ -99,8 +99,9 @@ class Sampler:
             sample["nodes_created"] += self._made_by_backward(int(sample["nodes_created"]))
         if self._batches >= self._batch_size_due:
             self._batch_size_due = self._batches + self._cheap_wait
-            with torch_private.no_overrides():
-                sample["batch_bytes"] = _batch_bytes(batch)
+            if batch is not None:
+                with torch_private.no_overrides():
+                    sample["batch_elements"] = _batch_elements(batch)
         return sample
 
     def start_fast_path(
@@ -163,12 +164,12 @@ class Sampler:
             self.graph.skip_to(fast_path.boundary)
 
 
-def _batch_bytes(batch: Any, depth: int = 3) -> int:
+def _batch_elements(batch: Any, depth: int = 3) -> int:
     kind = type(batch)
     if kind is Tensor:
-        return batch.numel() * batch.element_size()  # type: ignore[no-any-return]
+        return batch.numel()  # type: ignore[no-any-return]
     if issubclass(kind, dict):
         batch, kind = list(dict.values(batch)), list
     if depth and (kind is list or kind is tuple):
-        return sum(_batch_bytes(part, depth - 1) for part in batch[:_MOST_BATCH_PARTS])
+        return sum(_batch_elements(part, depth - 1) for part in batch[:_MOST_BATCH_PARTS])
     return 0

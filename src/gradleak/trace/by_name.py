@@ -10,7 +10,9 @@ from typing import NamedTuple
 from gradleak.trace.lines import Line, Origin
 
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
-_ADDS = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "write", "[]="})
+_ADDS = frozenset(
+    {"append", "appendleft", "extend", "add", "insert", "update", "set", "setdefault", "put", "write", "[]="}
+)
 _EMPTIES = frozenset({"clear", "reset", "pop", "popleft", "popitem", "discard", "del []"})
 _OPERATIONS = {
     "RETURN_VALUE": "return",

@@ -133,7 +133,8 @@ class Probe:
         if shape.category is Category.TENSOR and torch_private.has_graph(holder):
             # Of several lines that add to one total, the one that brings the step's graph along is the leak.
             reached = len(walk([holder], cap=SIZING_CAP, oldest=step_began, most=_MOST_NEW_NODES).nodes)
-            nodes, self._nodes = max(1, reached - self._nodes), reached
+            nodes = max(1, reached - self._nodes) if reached else 0
+            self._nodes = reached
             return Gain(nodes, 0, [holder], holder)
         if shape.category is Category.CONTAINER:
             newest = objects.newest_items(holder, shape, min(max(added, 1), _MOST_NEW_ITEMS))

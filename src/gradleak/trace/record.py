@@ -85,6 +85,8 @@ class Trace:
     def stores_into(self, key: str, of_graphs: bool) -> list[Store]:
         """The one that adds most comes first."""
         stores = list(self.stores.get(key, {}).values())
+        # A line that gives a variable an older tensor, as `for` does, matters only if no other adds anything.
+        stores = [store for store in stores if store.nodes or store.bytes] or stores
         if of_graphs:
             return sorted(stores, key=lambda store: (store.nodes, store.bytes), reverse=True)
         return sorted(stores, key=lambda store: (store.bytes, store.nodes), reverse=True)

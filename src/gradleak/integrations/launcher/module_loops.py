@@ -25,6 +25,8 @@ class ModuleLoops:
         self._calls: dict[tuple[int, int], int] = {}
         """How often each class of module was called from each place, since the last step."""
         self._loop_call: tuple[int, int] | None = None
+        self._called: set[int] = set()
+        self._called_before_backward: set[int] = set()
         self._calls_needed = _CALLS_THAT_MAKE_A_LOOP
         self._backwards_since_loop = 0
         self._memory_at_backward = (0, 0)
@@ -33,6 +35,8 @@ class ModuleLoops:
 
     def steps_ended_by(self, module: torch.nn.Module, call_site: int) -> int:
         """A step ends where the next begins. The calls that first showed the loop were steps too."""
+        if len(self._called) < _MOST_CALL_SITES:
+            self._called.add(id(module))
         # By its class, as a loop that scores checkpoints calls another model each time.
         call = (id(type(module)), call_site)
         if call == self._loop_call:
@@ -50,6 +54,10 @@ class ModuleLoops:
         self._calls.clear()
         self._loop_call = call
         return count - 1 if is_first and count == _CALLS_THAT_MAKE_A_LOOP else 1
+
+    def recently_called(self) -> frozenset[int]:
+        """The identities of the models that were called in the last training step, or since."""
+        return frozenset(self._called | self._called_before_backward)
 
     def forget(self) -> None:
         """The calls so far were no steps."""
@@ -69,6 +77,7 @@ class ModuleLoops:
 
     def backward_ended(self) -> None:
         self.forget()
+        self._called_before_backward, self._called = self._called, set()
         self._backwards_since_loop += 1
         if self._calls_needed > _CALLS_THAT_MAKE_A_LOOP and time.monotonic() >= self._baseline_due:
             self._baseline_due = time.monotonic() + _SECONDS_PER_BASELINE

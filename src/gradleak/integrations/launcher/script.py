@@ -164,7 +164,7 @@ class Script:
             # Unlike `atexit`, this also runs in a process that multiprocessing forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHER_FINALIZERS)
             self._has_exit_hook = True
-        return ScriptRun(self._options, phase, self._process_started)
+        return ScriptRun(self._options, phase, self._process_started, self._loops)
 
     def _may_halt(self, action: Callable[..., None], *args: object) -> None:
         try:

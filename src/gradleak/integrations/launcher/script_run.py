@@ -11,6 +11,7 @@ from gradleak.detect.progress import Progress
 from gradleak.faults import Faults
 from gradleak.heap.frames import roots_of_caller, users_locals_in
 from gradleak.heap.roots import Roots
+from gradleak.integrations.launcher.module_loops import ModuleLoops
 from gradleak.integrations.plain.loop import PlainLoop
 from gradleak.integrations.plain.ranks import is_from_a_collective
 from gradleak.options import Options
@@ -18,9 +19,9 @@ from gradleak.sensors.gpu import started_device
 
 
 class ScriptRun:
-    def __init__(self, options: Options, phase: str, process_started: int) -> None:
+    def __init__(self, options: Options, phase: str, process_started: int, module_loops: ModuleLoops) -> None:
         self._faults = Faults()
-        self._loop = _ScriptLoop(phase, process_started)
+        self._loop = _ScriptLoop(phase, process_started, module_loops)
         if options.on_leak == "stop":
             options = replace(options, on_leak="raise")  # There is no Trainer to stop.
         self.session = self._loop.start(options, self._faults, is_automatic=True)
@@ -76,8 +77,9 @@ class ScriptRun:
 
 
 class _ScriptLoop(PlainLoop):
-    def __init__(self, phase: str, process_started: int) -> None:
+    def __init__(self, phase: str, process_started: int, module_loops: ModuleLoops) -> None:
         super().__init__(phase, {}, process_started)
+        self._module_loops = module_loops
         self.is_beside_training = False
         # An evaluation has no optimizer whose state comes late, and may have only a few steps.
         self.warm_up_steps = 2 if phase == "training" else 1
@@ -93,3 +95,6 @@ class _ScriptLoop(PlainLoop):
     def update_progress(self, progress: Progress) -> None:
         progress.updates = progress.step
         progress.is_beside_training = self.is_beside_training
+        # With no backward to tell old calls from new, each checkpoint that a loop has scored would count.
+        if self.phase == "training":
+            progress.models_in_use = self._module_loops.recently_called()

@@ -102,6 +102,7 @@ class Batches:
     def __init__(self) -> None:
         self.seen: list[Batch] = []
         self.due = 1
+        self.last_seen_at = 0
         self._variable: tuple[CodeType, str] | None = None
 
     @property
@@ -114,6 +115,7 @@ class Batches:
         found = self.current(frames_above(inspect.currentframe())[:-1]) if batch is None else shapes_of(batch)
         if found:
             self.seen.append(found)
+            self.last_seen_at = step
         return found
 
     def current(self, frames: Iterable[FrameType]) -> Batch:
