@@ -4,6 +4,7 @@ import atexit
 import collections
 import functools
 import io
+import itertools
 import logging.handlers
 import re
 import sys
@@ -299,7 +300,7 @@ def test_a_record_has_the_fields_to_detach_named(record, inside):
         def after(self, loss, hidden):
             self.kept.append(record(loss))
 
-    assert re.findall(r"inside the .*\.|$", " ".join(only(watch(Records(), 30)).notes[1:2]))[0] == inside
+    assert re.findall(r"inside the .*\.|\Z", "\n".join(only(watch(Records(), 30)).notes))[0] == inside
 
 
 LIBRARY = """
@@ -386,3 +387,27 @@ def test_two_leaks_through_one_helper_each_get_their_own_line():
         "pl_module.first.total": "self.first.note(loss)",
         "pl_module.second.total": "self.second.note(hidden.sum())",
     }
+
+
+class Extends(Job):
+    def after(self, loss, hidden):
+        self.kept += [loss]
+
+
+class Rebuilds(Job):
+    def after(self, loss, hidden):
+        self.kept = [*self.kept, loss]
+
+
+class Chains(Job):
+    def after(self, loss, hidden):
+        self.kept = list(itertools.chain(self.kept, [loss]))
+
+
+@pytest.mark.parametrize(
+    ("job", "mended"),
+    [(Extends, "self.kept += [loss.item()]"), (Rebuilds, "self.kept = [*self.kept, loss.item()]"), (Chains, None)],
+)
+def test_a_line_that_builds_a_list_is_mended_at_the_new_item_or_not_at_all(job, mended):
+    finding = only(watch(job(), 30))
+    assert (finding.fix_id, finding.fixed_source) == ("store_item", mended)

@@ -88,7 +88,7 @@ def test_growth_that_is_released_is_withdrawn_and_reported(job, caplog):
     (finding,) = report.released
     assert (report.findings, finding.culprit, finding.steps_to_oom) == ([], "pl_module.kept", None)
     assert 30 <= finding.bytes_so_far / finding.bytes_per_step <= 61
-    assert re.search(r"test_figures.py:\d+", finding.notes[1])
+    assert re.search(r"test_figures.py:\d+", " ".join(finding.notes))
     assert ("withdrawn" in caplog.text) == (job is LossList)
     assert Report.load("gradleak/report.json") == report
 

@@ -21,6 +21,8 @@ LEAKS = {
     "comprehension": ("<unnamed list>", "no_grad"),
     "summed": ("graphs that no backward uses", "no_grad"),
     "sweep": ("<unnamed dict>", "release_models"),
+    "epoch": ("<unnamed list>", "store_item"),
+    "per_thread": ("local", "clear_or_trim"),
     "context": ("spans", "clear_or_trim"),
     "history": ("history", "clear_or_trim"),
 }
@@ -47,10 +49,14 @@ def test_a_corrected_or_healthy_script_is_quiet(name):
     assert (report.findings, report.steps > 0) == ([], True), str(report)
 
 
-@pytest.mark.parametrize("way", ["kept", "arrays", "lists", "tuple", "summed for one backward"])
+@pytest.mark.parametrize("way", ["kept", "arrays", "arrays by name", "lists", "tuple", "summed for one backward"])
 def test_what_the_interpreter_is_gathering_is_no_leak(way):
     report = watched("healthy_comprehensions", way, "--fixed")
     assert (report.findings, report.steps > 0) == ([], True), str(report)
+
+
+def test_a_comprehension_is_mended_at_its_item():
+    assert only(watched("epoch")).fixed_source == "scores = [step().item() for _ in range(200)]  # <- here"
 
 
 def test_an_item_is_not_called_released_when_its_container_gets_too_long_to_name_it():

@@ -121,8 +121,8 @@ class Unreachable:
         candidates: dict[str, Candidate] = {}
         # What the first sorts hold, the later ones often merely hang from.
         for sort, group in sorted(self._growing().items(), key=lambda item: item[0] in ("graph", "leaf", "plain")):
-            if group.rise and look.progress.ended and _was_handed_back(group):
-                group.rise.ending = Ending.FREED
+            if group.rise and look.progress.ended and (ending := _how_handed_back(group, known)):
+                group.rise.ending = ending
                 continue
             if any(candidate.has_graph for candidate in known):
                 group.size_beside_graphs = group.size.bytes
@@ -337,12 +337,17 @@ def _start_of_search(group: _Group, snapshot: Snapshot) -> weakref.ref[Tensor] |
     return weakref.ref(min(unreached, key=torch_private.has_native_owner)) if unreached else None
 
 
-def _was_handed_back(group: _Group) -> bool:
-    """Whether only the interpreter held its tensors, as it does while `tuple()` runs, and they have died since."""
-    if group.leak is None or group.leak.cause is not Cause.HELD_BY_C:
-        return False
-    facts = group.leak.measures
-    return not (facts.holders or facts.has_cpp_owner) and all(ref() is None for ref in group.sample)
+def _how_handed_back(group: _Group, known: Sequence[Candidate]) -> Ending | None:
+    """Of data that only the interpreter held, as it does while `tuple()` runs. None if it still may."""
+    leak = group.leak
+    if leak is None or group.rise is None or (leak.cause, leak.kind) != (Cause.HELD_BY_C, "tensor_growth"):
+        return None
+    if leak.measures.holders or leak.measures.has_cpp_owner:
+        return None
+    if all(ref() is None for ref in group.sample):
+        return Ending.FREED
+    has_got_a_name = any(other.rise.is_young and 2 * other.rise.gained > group.rise.gained for other in known)
+    return Ending.MERGED if has_got_a_name else None
 
 
 def _holds_most(owner: Any, group: _Group) -> bool:

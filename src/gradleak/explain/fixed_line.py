@@ -36,7 +36,7 @@ def fixed_line(leak: Leak, fix_id: str) -> str | None:
         return _with_method(line, method, fields) if len(fields) == len(holder.graph_fields) else None
     if method == "item" and holder.stored is not Stored.SCALAR:
         method = "tolist"
-    return _with_method(line, method, _stored_value(line))
+    return _with_method(line, method, _stored_value(line, is_container=holder.items > 0))
 
 
 def _statement(line: Line) -> ast.stmt | None:
@@ -49,16 +49,30 @@ def _statement(line: Line) -> ast.stmt | None:
     return body[0] if len(body) == 1 else None
 
 
-def _stored_value(line: Line) -> list[ast.expr]:
+def _stored_value(line: Line, is_container: bool) -> list[ast.expr]:
     statement = _statement(line)
-    if isinstance(statement, ast.AugAssign):
+    if isinstance(statement, (ast.Assign, ast.AugAssign)):
+        target, *others = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        if others or isinstance(target, (ast.Tuple, ast.List)):
+            return []
+        items = _new_items(statement.value)
+        if items or (is_container and not isinstance(target, ast.Subscript)):
+            return items if len(items) == 1 else []
         return [statement.value]
-    if isinstance(statement, ast.Assign):
-        has_one_target = len(statement.targets) == 1 and not isinstance(statement.targets[0], (ast.Tuple, ast.List))
-        return [statement.value] if has_one_target else []
     if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call) and len(call.args) == 1:
         return call.args if getattr(call.func, "attr", None) in _ADDS_ONE_ITEM else []
     return []
+
+
+def _new_items(value: ast.expr) -> list[ast.expr]:
+    """What `[*old, new]`, `old + [new]` or a comprehension puts into its container."""
+    if isinstance(value, ast.BinOp):
+        return _new_items(value.left) + _new_items(value.right)
+    if isinstance(value, (ast.List, ast.Tuple)):
+        return [item for item in value.elts if not isinstance(item, ast.Starred)]
+    if isinstance(value, ast.ListComp):
+        return [value.elt]
+    return [value.value] if isinstance(value, ast.DictComp) else []
 
 
 def _arguments(line: Line, names: Collection[str]) -> list[ast.expr]:

@@ -147,6 +147,12 @@ _WITHOUT_A_HOLDER = (
     ),
     Fix(
         "find_cpp_owner",
+        _cause(Cause.HELD_BY_C, lambda leak: not leak.measures.has_cpp_owner),
+        "if sum(), tuple() or a comprehension is gathering it, give that a number in its place. Or else find the "
+        "extension that it is handed to, and have that release it.",
+    ),
+    Fix(
+        "find_cpp_owner",
         _cause(Cause.HELD_BY_C),
         "find what the tensor is handed to, such as saved_tensors_hooks, an extension or a DLPack consumer, and have "
         "that release it.",

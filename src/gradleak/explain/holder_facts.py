@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import types
 from collections import Counter
 from dataclasses import replace
@@ -81,8 +82,6 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
     is_array_view = 2 * array_pinned > max(0, pinned - used)
     default = next((above for above in place.ancestry() if above.link in (Link.DEFAULT, Link.CELL)), None)
     model = _old_model(holder, snapshot)
-    # Only a last look can tell a comprehension's results from a list that C code keeps.
-    is_unnamed = place.root.path in snapshot.roots.unnamed and bool(model or not is_plain_container(place.root.obj))
     facts = HolderFacts(
         owner=owner,
         variable=default.name if default else place.nearest_name,
@@ -103,7 +102,7 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         pinned_bytes=array_pinned if is_array_view else pinned,
         is_array_view=is_array_view,
         from_worker=holder.rate.descriptors > 0 and holder.rate.shared_bytes > 0,
-        ends_with_loop=type(place.root.scope) is types.CodeType or is_unnamed,
+        ends_with_loop=_ends_with_loop(place, snapshot, is_data=not (model or holder.has_graph)),
         is_result=owner in (Owner.PREDICTIONS, Owner.LOGITS),
         captured_by=_captor(default),
         root_type=objects.name_of(type(place.root.obj)) if place.parent and place.root.path.endswith("]") else None,
@@ -114,6 +113,14 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         info = place.obj.cache_info()  # type: ignore[attr-defined]
         facts = replace(facts, cache_hits=info.hits, cache_calls=info.hits + info.misses)
     return facts
+
+
+def _ends_with_loop(place: Place, snapshot: Snapshot, is_data: bool) -> bool:
+    if place.root.path in snapshot.roots.unnamed:
+        # Only a last look can tell a comprehension's results from a list that C code keeps.
+        return not (is_data and is_plain_container(place.root.obj))
+    is_per_thread = any(issubclass(type(above.obj), threading.local) for above in place.ancestry())
+    return is_per_thread or type(place.root.scope) is types.CodeType
 
 
 def _with_trace(facts: HolderFacts, holder: Holder, store: Store, trace: Trace) -> HolderFacts:

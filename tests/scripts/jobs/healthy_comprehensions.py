@@ -13,6 +13,9 @@ elif way == "kept":
     print(len(parts))
 elif way == "arrays":
     index = np.concatenate([model(batch).numpy().astype("float64") for batch in batches])
+elif way == "arrays by name":
+    table = {f"text {number}": model(batch).numpy() for number, batch in enumerate(batches)}
+    print(len(table))
 elif way == "lists":
     rows = [model(batch)[:8].tolist() for batch in batches]
 elif way == "tuple":
