@@ -73,3 +73,10 @@ def test_a_key_value_cache_that_runs_out_of_memory_is_one_finding_with_its_own_f
     assert (report.cause.facts["leak"]["finding"]["culprit"], report.released) == (finding.culprit, []), str(report)
     assert report.memory.parts["other_tensors"] >= finding.bytes_so_far
     assert not watched("generation", "--fixed").findings
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+def test_a_comprehension_that_the_error_has_emptied_is_still_its_cause():
+    run_python("-m", "gradleak", "run", JOBS / "too_many_results.py")
+    report = Report.load("gradleak/report.json")
+    assert (report.cause.facts["leak"]["finding"]["culprit"], report.released) == ("<unnamed list>", []), str(report)

@@ -118,6 +118,9 @@ class Looker:
                 leaks.setdefault(_key_of(leak), leak)
         if look.pressure:
             leaks.update(self._spend_budget(look.pressure, candidates, snapshot, look))
+        if look.is_post_mortem:
+            # What only the interpreter held was there when memory ran out. The error itself has freed it.
+            leaks.update((leak.culprit, leak) for leak, _, _ in self._checks.ended if leak.holder.is_unnamed)
         self._note_ended()
         wasted = {f"{culprit} wasted": leak for culprit, (leak, _) in self._wasted.items()}
         self._ledger.update("looks", {**wasted, **self._checks.leaks(), **leaks})

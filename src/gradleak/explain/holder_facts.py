@@ -103,6 +103,7 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         is_array_view=is_array_view,
         from_worker=holder.rate.descriptors > 0 and holder.rate.shared_bytes > 0,
         ends_with_loop=_ends_with_loop(place, snapshot, is_data=not (model or holder.has_graph)),
+        is_unnamed=place.root.path in snapshot.roots.unnamed,
         is_result=owner in (Owner.PREDICTIONS, Owner.LOGITS),
         captured_by=_captor(default),
         root_type=objects.name_of(type(place.root.obj)) if place.parent and place.root.path.endswith("]") else None,

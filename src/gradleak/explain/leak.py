@@ -132,6 +132,8 @@ class HolderFacts:
     """Its tensors are in a loader worker's shared memory."""
     ends_with_loop: bool = False
     """Its path starts at a variable of a running function or thread, or at what only the interpreter holds."""
+    is_unnamed: bool = False
+    """No variable leads to its root."""
     is_result: bool = False
     """The loop that fills it has it in a variable, and so will most likely hand it back."""
     captured_by: str | None = None
