@@ -252,6 +252,11 @@ def can_save(node_type: type) -> bool:
     return is_context_class(node_type) or bool(_saved_names(node_type))
 
 
+def hides_what_it_saves(node_type: type) -> bool:
+    """The nodes of TorchScript and of C++ extensions all have this one class."""
+    return node_type.__name__ == "CppFunction"
+
+
 def saved_by(node: Node) -> Iterator[tuple[Any, Any]]:
     """(tensor or packed object, unpack hook or None) for all that `node` saved, without running any hook."""
     if not shows_saved_tensors():

@@ -23,6 +23,7 @@ LEAKS = {
     "sweep": ("<unnamed dict>", "release_models"),
     "epoch": ("<unnamed list>", "store_item"),
     "per_thread": ("local", "clear_or_trim"),
+    "parameter_groups": ("optimizer.state", "reuse_parameters"),
     "context": ("spans", "clear_or_trim"),
     "history": ("history", "clear_or_trim"),
 }
@@ -80,3 +81,8 @@ def test_a_comprehension_that_the_error_has_emptied_is_still_its_cause():
     run_python("-m", "gradleak", "run", JOBS / "too_many_results.py")
     report = Report.load("gradleak/report.json")
     assert (report.cause.facts["leak"]["finding"]["culprit"], report.released) == ("<unnamed list>", []), str(report)
+
+
+def test_what_torchscript_has_saved_counts_in_the_rate():
+    two_activations = 2 * 256 * 512 * 4
+    assert two_activations / 2 < only(watched("scripted")).bytes_per_step < 3 * two_activations

@@ -40,6 +40,8 @@ class GraphCost:
     capped: bool = False
     was_run_backward: bool = False
     """Whether a backward has freed any of its saved tensors."""
+    hides_tensors: bool = False
+    """Whether some of its nodes do not show what they have saved."""
 
     @property
     def device(self) -> str:
@@ -85,6 +87,7 @@ def graph_cost(heads: Sequence[Tensor], timeline: Timeline, counted: Set[int] = 
         bulk=next((name for name, size in by_attribute.items() if name and size >= least_bulk), None),
         spans_steps=True,
         capped=found.capped,
+        hides_tensors=any(map(torch_private.hides_what_it_saves, found.kinds)),
         was_run_backward=was_run_backward,
     )
 

@@ -42,6 +42,7 @@ _LEAST_HOOK_RATE = 50
 _LEAST_COUNT_RATE = 0.05
 _MOST_HEADS = 128
 _MOST_SLOTS = 1024
+_MANY_GROUPS = 8
 _KEPT_SHARE = 0.3
 _PINS_TOO_MUCH = 4
 _OWNERS_OF_RESULTS = (Owner.SEQUENCE, Owner.MAPPING, Owner.TENSOR, Owner.OTHER)
@@ -138,6 +139,8 @@ class HolderCandidates:
             return None
         if cost and not cost.spans_steps:
             cost = self._cost_by_measures(cost, holder, snapshot)
+        elif cost and cost.hides_tensors:
+            cost = max(cost, self._cost_by_measures(cost, holder, snapshot), key=lambda cost: cost.bytes)
         leak = holder_leak(holder, cost, snapshot, trace)
         had_backward = look.progress.has_backward or self.backward.has_fired or bool(trace and trace.backwards)
         # A loop that only calls `step` shows its backward to a trace alone.
@@ -152,7 +155,7 @@ class HolderCandidates:
         return replace(leak, holder=facts)
 
     def _cost_by_measures(self, cost: GraphCost, holder: Holder, snapshot: Snapshot) -> GraphCost:
-        """Its graph cannot be told apart by step, so it answers for what the process gains beside all holders."""
+        """A walk cannot size its graph by step, so it answers for what the process gains beside all holders."""
         since = holder.rise.since
         held = self.holders.gained_since(since).times(1 / max(1, holder.rise.last_gain_at - since))
         gpu_rate = self._trends.mean_rate("gpu_allocated", since) - held.gpu_bytes
@@ -223,6 +226,17 @@ def _is_wasteful(holder: Holder, snapshot: Snapshot) -> bool:
     return not info.hits and (by_identity or place.path in snapshot.roots.library)
 
 
+def _most_states(optimizer: object, states: int, snapshot: Snapshot) -> int | None:
+    """One for each parameter. There is no most if a loop keeps adding groups of tensors that no model has."""
+    groups = object.__getattribute__(optimizer, "__dict__").get("param_groups", [])
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    if len(groups) > _MANY_GROUPS and parameters:
+        in_models = (place.obj for place in snapshot.places.values() if place.parent and place.parent.model)
+        if id(parameters[-1]) not in map(id, in_models):
+            return None
+    return len(parameters) if states <= len(parameters) else None
+
+
 def _steps_to_full(holder: Holder, snapshot: Snapshot) -> float:
     place = holder.places[0]
     capacity, items = objects.capacity(place.obj), place.items
@@ -232,9 +246,7 @@ def _steps_to_full(holder: Holder, snapshot: Snapshot) -> float:
     elif issubclass(type(owner), queue.Queue):
         capacity = object.__getattribute__(owner, "__dict__").get("maxsize") or None
     elif issubclass(type(owner), torch.optim.Optimizer) and place.name == "state":
-        groups = object.__getattribute__(owner, "__dict__").get("param_groups", [])
-        parameters = sum(len(group["params"]) for group in groups)
-        capacity = parameters if items <= parameters and holder.gains_items else None
+        capacity = _most_states(owner, items, snapshot) if holder.gains_items else None
     if capacity is None:
         return math.inf
     return max(0, capacity - items) * max(1, holder.rise.span) / max(1, items)

@@ -96,6 +96,7 @@ class HolderHistory:
         self._later = Size()
         self._samples: list[weakref.ref[Tensor]] = []
         self._gains_tensors = False
+        self._owner: weakref.ref[object] | None = None
         self._chain = Chain()
         self._was_false_chain = False
 
@@ -148,6 +149,13 @@ class HolderHistory:
             self.has_same_items = ends == self._identities
             self._identities = objects.identities_at(holder, shape, (0, count - 1)) if count else ()
             self._items = count
+
+    def compare_owner(self, owner: object, change: Size) -> None:
+        """A sweep may build ever wider models and optimizers under one name, and none of them grows."""
+        has_larger_tensors = change.cpu_bytes + change.gpu_bytes > 0 and abs(change.tensors) < 0.5
+        if has_larger_tensors and self._owner is not None and self._owner() is not owner:
+            self.release()
+        self._owner = weakref.ref(owner)
 
     def release(self) -> None:
         if self.rise:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
@@ -128,6 +130,9 @@ class Holders:
         self, history: HolderHistory, place: Place, snapshot: Snapshot, interval: Interval, found: Diff, may_touch: bool
     ) -> None:
         change, tensors = found.change.get(place.path, Size()), found.tensors.get(place.path, [])
+        owners = (above.obj for above in place.ancestry() if issubclass(type(above.obj), (Module, Optimizer)))
+        if (owner := next(owners, None)) is not None:
+            history.compare_owner(owner, change)
         was_growing, rate = history.rise is not None, history.per_step()
         history.observe(interval, change, tensors, may_touch, snapshot.sizer.seen)
         history.compare_items(interval.end, place.obj, snapshot.sizer.shapes)
@@ -216,7 +221,9 @@ def _culprit(places: Sequence[Place], snapshot: Snapshot) -> str:
     if is_metric(named) or is_key_value_cache(named) or sum(_named_place(place) is named for place in places) > 1:
         return named.path
     # A linked list has no end to its path.
-    return re.sub(r"(\.\w+(\[\d+\]\.cell_contents)?)\1{2,}.*", "", first.path) + _numbered_attributes(first, snapshot)
+    return re.sub(r"(\.\w+(\[\d+\])?(\.cell_contents)?)\1{2,}.*", "", first.path) + _numbered_attributes(
+        first, snapshot
+    )
 
 
 def _numbered_attributes(place: Place, snapshot: Snapshot) -> str:

@@ -442,6 +442,13 @@ _FOR_GRAPHS = (
 
 _FOR_DATA = (
     Fix(
+        "reuse_parameters",
+        _owner(Owner.OPTIMIZER, lambda leak: leak.holder.variable == "state" and leak.holder.item_type == "dict"),
+        "give tensors that last one step an optimizer of their own in place of add_param_group(), or copy_() new "
+        "values into one tensor.",
+        "An optimizer keeps every tensor that it has ever been given, with its state.",
+    ),
+    Fix(
         "call_release",
         _holder(lambda leak: leak.holder.release_call),
         "{release} once you have read it, after each step or epoch.",
