@@ -19,6 +19,7 @@ from mechanisms import (
     TensorHook,
     ValidationOutputs,
 )
+from played import Machine
 from support import (
     HIDDEN_BYTES,
     Cyclic,
@@ -34,7 +35,7 @@ from support import (
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import AUROC, Metric
 
-from gradleak import Report, torch_private
+from gradleak import Report, session, torch_private
 from gradleak.clock import Clock
 from gradleak.detect.trends import Trends
 from gradleak.heap.sizes import BYTES_PER_TENSOR
@@ -420,3 +421,10 @@ def test_a_logger_that_keeps_its_text_or_gains_handlers_is_named(adds_handlers):
                 logger.error("x" * 5_000)
 
     assert only(watch(Logs(), 60)).culprit.startswith("logging.getLogger('job').handlers")
+
+
+@pytest.mark.parametrize("name", ["EverySeventhStep", "AverageOfTheWeights"])
+def test_a_graph_that_no_walk_marks_is_found_while_memory_seems_flat(name, monkeypatch):
+    monkeypatch.setattr(session, "Sensors", Machine().sensors)
+    job, _, culprit, _, _ = MECHANISMS[name]
+    assert only(watch(job(), 110, patience=40)).culprit == culprit

@@ -43,6 +43,8 @@ class Trends:
         self._floors = {name: Floor() for name in (*_LEAST_RATES, *_WORKLOAD, "mapped")}
         self._gaps: set[str] = set()
         self._batch_sizes: set[float] = set()
+        self._nodes_created: float | None = None
+        self._nodes_changed_at = 0
         self._pending: list[tuple[int, Mapping[str, float]]] = []
 
     def add(self, step: int, sample: Mapping[str, float]) -> None:
@@ -73,6 +75,9 @@ class Trends:
         pending, self._pending = self._pending, []
         if len(self._batch_sizes) < _VARYING_SIZES:
             self._batch_sizes.update(sample["batch_elements"] for _, sample in pending if "batch_elements" in sample)
+        for step, sample in pending:
+            if (created := sample.get("nodes_created")) != self._nodes_created and created is not None:
+                self._nodes_created, self._nodes_changed_at = created, step
         for name, floor in self._floors.items() if pending else ():
             for step, sample in pending:
                 if name in sample:
@@ -89,6 +94,9 @@ class Trends:
         """Whether nothing that a snapshot could find has been kept since `start`."""
         floors, late = self.floors, end - (end - start) // 8
         if any(floors[name].at(late) > floors[name].at(start) for name in ("tensors", "stale_nodes")):
+            return False
+        # Only some steps are walked, so a branch that runs seldom may keep a graph that has no mark.
+        if self._nodes_changed_at > start:
             return False
         # Bytes are judged by the later half, so that the end of start-up does not count.
         middle = (start + end) // 2

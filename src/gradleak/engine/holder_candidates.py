@@ -65,6 +65,7 @@ class HolderCandidates:
 
     def observe(self, snapshot: Snapshot, look: Look, library_grew_since: int) -> list[Candidate]:
         holders = self.holders.observe(snapshot, look.interval, library_grew_since)
+        look.is_following |= self.holders.has_unknown_chains
         if look.progress.is_beside_training and self.backward.has_fired and not self._had_backward:
             # The backward that ended this loop has used its graphs, so the loop was one long forward pass.
             holders = [holder for holder in holders if not holder.has_graph]

@@ -49,6 +49,8 @@ class Holders:
         """As of the last snapshot."""
         self.graphs: dict[str, int] = {}
         """Likewise: for each holder, those of its sampled tensors that have a graph."""
+        self.has_unknown_chains = False
+        """Whether it was the first, and met graphs. Only a second can tell if they grow."""
         self._patience = patience
         self._timeline = timeline
         self._ignores = ignores
@@ -65,6 +67,7 @@ class Holders:
         self._added_to = found.added_to
         self._note_totals(interval.end, found)
         self._follow(snapshot, interval, found)
+        self.has_unknown_chains = before is None and bool(snapshot.sizer.graph_tensors)
         for path in {*snapshot.roots.library, *snapshot.roots.unnamed} - (before or {}).keys():
             # It had been growing for as long as it took to find.
             history = self._histories.get(path)
