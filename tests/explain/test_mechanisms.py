@@ -1,4 +1,5 @@
 import collections
+import ctypes
 import functools
 import gc
 import io
@@ -428,3 +429,13 @@ def test_a_graph_that_no_walk_marks_is_found_while_memory_seems_flat(name, monke
     monkeypatch.setattr(session, "Sensors", Machine().sensors)
     job, _, culprit, _, _ = MECHANISMS[name]
     assert only(watch(job(), 110, patience=40)).culprit == culprit
+
+
+def test_the_steps_own_tensors_do_not_lead_the_search_away_from_those_that_an_extension_holds():
+    class HandsOver(Job):
+        def after(self, loss, hidden):
+            capsule = torch.utils.dlpack.to_dlpack(torch.ones(256, 256))
+            ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
+
+    finding = only(watch(HandsOver(), 80))
+    assert (finding.culprit, "to_dlpack" in line_of(finding)) == ("tensors held by C++", True)

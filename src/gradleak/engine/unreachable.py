@@ -3,40 +3,30 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-from torch.nn import Parameter
-
-from gradleak import torch_private
 from gradleak.autograd.timeline import Timeline
 from gradleak.autograd.walk import BackwardDetector
 from gradleak.detect.rise import Ending, Interval, Rise
 from gradleak.detect.trends import MEASURES, Trends
 from gradleak.engine.look import LARGE_BYTES, Candidate, Look
-from gradleak.explain.cpp_holders import Evidence, cycle_through_cpp, sort_of, torch_as_holder
-from gradleak.explain.leak import CYCLES_THROUGH_CPP, Cause, HolderFacts, Leak, MeasureFacts, at_lines
+from gradleak.engine.tensor_groups import Sorter, TensorGroup, start_of_search
+from gradleak.explain.cpp_holders import Evidence, cycle_through_cpp, torch_as_holder
+from gradleak.explain.held_by_c import held_by_c
+from gradleak.explain.leak import CYCLES_THROUGH_CPP, Cause, HolderFacts, Leak, MeasureFacts
 from gradleak.explain.python_cycles import python_cycle_leak
-from gradleak.heap import objects
-from gradleak.heap.collector import all_tensors
 from gradleak.heap.frames import running_functions
 from gradleak.heap.libraries import Global, LibraryRoots, Local, global_at
-from gradleak.heap.referrers import Referrers, find_referrers
-from gradleak.heap.sizes import Size, Sizer, size_of, storages_of
+from gradleak.heap.referrers import find_referrers
+from gradleak.heap.sizes import Size, size_of
 from gradleak.heap.snapshot import Snapshot
 from gradleak.heap.unnamed import LONG_CONTAINER, ListLengths, Unnamed, is_plain_container, owner_in, unnamed_container
 from gradleak.report.finding import HOST
-from gradleak.trace import by_name
-from gradleak.trace.lines import Origin
 from gradleak.trace.tracing import Tracing
 
-_MOST_SORTED = 5_000
-_SAMPLE = 128
 # Batches in flight come and go by a few tensors.
 _LEAST_TENSORS = 2
 _LEAST_BYTES = 256 * 1024
@@ -48,28 +38,6 @@ _ALL_OF_IT = 0.97
 # A search takes a tenth of a second, and the interpreter's own warm-up is not worth one.
 _SEARCHED_SHARE = 0.4
 _PAST_WAVERING = 1.25
-
-
-@dataclass
-class _Group:
-    """The unreachable tensors of one sort."""
-
-    size: Size = field(default_factory=Size)
-    sample: list[weakref.ref[Tensor]] = field(default_factory=list)
-    """With the one to search from first."""
-    gpu: str | None = None
-    rise: Rise | None = None
-    per_byte: Size = field(default_factory=Size)
-    """What its last gain was made of."""
-    leak: Leak | None = None
-    tried_with: object = None
-    """The evidence that `leak` was looked for with."""
-    size_beside_graphs: float = 0.0
-    """Its bytes when a holder of graphs last grew, whose saved tensors are unreachable too."""
-
-    @property
-    def rate(self) -> Size:
-        return self.per_byte.times(self.rise.rate if self.rise else 0)
 
 
 class Unreachable:
@@ -92,12 +60,12 @@ class Unreachable:
         self._tracing = tracing
         self._library = library
         self._backward = backward
-        self._groups: dict[str, _Group] | None = None
+        self._groups: dict[str, TensorGroup] | None = None
         self._scanned_at = self._validations = 0
         self._second_scan_due = 0.0
         self._libraries_due = 0.0
         self._searched_at: list[int] = []
-        self._at_first_scan: frozenset[int] = frozenset()
+        self._sorter = Sorter()
         self._lists = ListLengths()
         self._has_found_root = False
 
@@ -134,7 +102,7 @@ class Unreachable:
         look.is_following |= self.is_busy
         return list(candidates.values())
 
-    def _with_backward(self, leak: Leak, group: _Group, look: Look) -> Leak | None:
+    def _with_backward(self, leak: Leak, group: TensorGroup, look: Look) -> Leak | None:
         """In an evaluation, the graphs that `sum()` is adding up need no backward, or are all waiting for one."""
         if leak.cause is not Cause.HELD_BY_C or leak.kind != "retained_graph" or look.progress.phase == "training":
             return leak
@@ -146,7 +114,7 @@ class Unreachable:
         facts = HolderFacts(has_graph=True, backward_ran=False, model_call=self._tracing.model_call)
         return replace(leak, culprit="graphs that no backward uses", holder=facts, measures=MeasureFacts())
 
-    def _rate_with_others(self, group: _Group) -> Size:
+    def _rate_with_others(self, group: TensorGroup) -> Size:
         """The sorts that have no cause of their own hang from this one, as an old model's gradients do."""
         rate = group.rate
         for other in self._growing().values():
@@ -169,7 +137,7 @@ class Unreachable:
         ages = [look.step - growth.since for growth in look.rising_bytes().values()]
         return bool(spans) and max(ages, default=0) > max(self._patience, 2 * max(spans))
 
-    def _growing(self) -> dict[str, _Group]:
+    def _growing(self) -> dict[str, TensorGroup]:
         return {sort: group for sort, group in (self._groups or {}).items() if group.rise and group.rise.is_active}
 
     def _search(
@@ -214,7 +182,7 @@ class Unreachable:
                 self._follow(root)
 
     def _scan(self, snapshot: Snapshot, look: Look, is_unexplained: bool) -> None:
-        before, self._groups = self._groups, self._sort(snapshot)
+        before, self._groups = self._groups, self._sorter.groups_outside(snapshot)
         interval = Interval(self._scanned_at, look.step, look.progress.validations - self._validations)
         self._scanned_at, self._validations = look.step, look.progress.validations
         if before is None:
@@ -223,7 +191,7 @@ class Unreachable:
             self._second_scan_due = look.step + max(1, min(longest / 5, self._patience))
         else:
             for sort, group in self._groups.items():
-                self._compare(group, before.get(sort) or _Group(), interval)
+                self._compare(group, before.get(sort) or TensorGroup(), interval)
         trace = self._tracing.trace_of_new_tensors()
         lacks_trace = bool(self._growing()) and (trace is None or not trace.survivors())
         if look.may_trace and ((before is None and is_unexplained) or lacks_trace):
@@ -235,34 +203,7 @@ class Unreachable:
             is_open = group.leak is not None or (is_unexplained and (group.rise.last_gain > 0 or group.rise.is_young))
             self.is_busy |= is_open and not group.rise.has_lasted(self._patience)
 
-    def _sort(self, snapshot: Snapshot) -> dict[str, _Group]:
-        reached = _items_of_long_containers(snapshot)
-        tensors = [
-            tensor for tensor in all_tensors() if id(tensor) not in snapshot.sizer.seen and id(tensor) not in reached
-        ]
-        if self._groups is None:
-            self._at_first_scan = frozenset(map(id, tensors[-_MOST_SORTED:]))
-        stride = math.ceil(len(tensors) / _MOST_SORTED) or 1
-        by_sort: dict[str, list[Tensor]] = defaultdict(list)
-        for tensor in tensors[::stride]:
-            by_sort["parameter" if type(tensor) is Parameter else sort_of(tensor)].append(tensor)
-        sizer = Sizer()
-        sizer.storages = set(snapshot.sizer.storages)
-        return {sort: self._group(members, stride, sizer) for sort, members in by_sort.items()}
-
-    def _group(self, tensors: list[Tensor], stride: int, sizer: Sizer) -> _Group:
-        size, sizer.gpu = Size(), None
-        for tensor in tensors:
-            sizer.add_tensor(tensor, size)
-        # What the first scan saw may be left from an earlier run, and says nothing about this one.
-        new = [tensor for tensor in tensors if id(tensor) not in self._at_first_scan] or tensors
-        sample = new[:_SAMPLE]
-        by_size = sorted(sample, key=_bytes_of)
-        # A few tensors that grow are the largest. Of many that pile up, any in the middle will do.
-        first = by_size[-1] if 4 * _bytes_of(by_size[-1]) > size.bytes else sample[len(sample) // 2]
-        return _Group(size.times(stride), list(map(weakref.ref, (first, *sample))), sizer.gpu)
-
-    def _compare(self, group: _Group, before: _Group, interval: Interval) -> None:
+    def _compare(self, group: TensorGroup, before: TensorGroup, interval: Interval) -> None:
         change = group.size.times(1)
         change.add(before.size, -1)
         gain = change.bytes
@@ -279,7 +220,7 @@ class Unreachable:
             earlier = before.size.bytes / group.rise.rate
             group.rise.since = min(group.rise.since, max(self.growth_began, math.ceil(interval.start - earlier)))
 
-    def _find_cause(self, sort: str, group: _Group, snapshot: Snapshot, look: Look, is_alone: bool) -> None:
+    def _find_cause(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look, is_alone: bool) -> None:
         """It may search the whole heap, so it is tried again only with new evidence."""
         assert group.rise is not None
         trace = self._tracing.trace_of_new_tensors()
@@ -293,13 +234,13 @@ class Unreachable:
         is_measured = group.leak is not None and not group.leak.is_lower_bound
         group.tried_with = id(trace), is_alone or group.leak is not None, is_measured or group.rise.is_young
 
-    def _evidence(self, group: _Group, snapshot: Snapshot, is_alone: bool) -> Evidence:
+    def _evidence(self, group: TensorGroup, snapshot: Snapshot, is_alone: bool) -> Evidence:
         tensors = [tensor for ref in group.sample[1:] if (tensor := ref()) is not None]
         return Evidence(tensors, snapshot, self._timeline, self._tracing.trace_of_new_tensors(), is_alone)
 
-    def _search_backwards(self, sort: str, group: _Group, snapshot: Snapshot, look: Look) -> Leak | None:
+    def _search_backwards(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look) -> Leak | None:
         """A root that it reaches is followed from then on, and gets its finding as a holder."""
-        if (start := _start_of_search(group, snapshot)) is None:
+        if (start := start_of_search(group, snapshot)) is None:
             return None
         named = dict(snapshot.sizer.seen)
         variables = _library_variables(named)
@@ -320,7 +261,7 @@ class Unreachable:
         evidence = self._evidence(group, snapshot, is_alone=True)
         # What setup_context returns may be a tuple or a list around the tensor.
         is_direct = len(found.held_by_c[0]) <= 2
-        return (is_direct and torch_as_holder(sort, evidence, look.functions_seen)) or _held_by_c(sort, found, evidence)
+        return (is_direct and torch_as_holder(sort, evidence, look.functions_seen)) or held_by_c(sort, found, evidence)
 
     def _follow(self, root: Global | Local | Unnamed) -> bool:
         """Returns whether it is new. If so, the next look must show how much of the growth is its."""
@@ -330,14 +271,7 @@ class Unreachable:
         return is_new
 
 
-def _start_of_search(group: _Group, snapshot: Snapshot) -> weakref.ref[Tensor] | None:
-    """What a graph has saved comes last. It leads only to C++, and says nothing about who holds that graph."""
-    alive = [tensor for ref in group.sample if (tensor := ref()) is not None]
-    unreached = [tensor for tensor in alive if id(tensor) not in snapshot.sizer.seen]
-    return weakref.ref(min(unreached, key=torch_private.has_native_owner)) if unreached else None
-
-
-def _how_handed_back(group: _Group, known: Sequence[Candidate]) -> Ending | None:
+def _how_handed_back(group: TensorGroup, known: Sequence[Candidate]) -> Ending | None:
     """Of data that only the interpreter held, as it does while `tuple()` runs. None if it still may."""
     leak = group.leak
     if leak is None or group.rise is None or (leak.cause, leak.kind) != (Cause.HELD_BY_C, "tensor_growth"):
@@ -350,7 +284,7 @@ def _how_handed_back(group: _Group, known: Sequence[Candidate]) -> Ending | None
     return Ending.MERGED if has_got_a_name else None
 
 
-def _holds_most(owner: Any, group: _Group) -> bool:
+def _holds_most(owner: Any, group: TensorGroup) -> bool:
     """One of many old models is an owner too, and to follow it would show nothing."""
     if group.size.graphs and is_plain_container(owner) and len(owner) >= LONG_CONTAINER:
         return True  # Its size leaves out the graphs behind its items.
@@ -370,7 +304,7 @@ def _share_explained(look: Look, known: Sequence[Candidate]) -> float:
     return min((look.share_explained(known, name, growth) for name, growth in growths.items()), default=1.0)
 
 
-def _is_its_own(group: _Group, look: Look, has_other_cause: bool) -> bool:
+def _is_its_own(group: TensorGroup, look: Look, has_other_cause: bool) -> bool:
     """Unless it is proven, it must be large and more than what a window of graphs has saved, which wavers."""
     assert group.leak is not None
     assert group.rise is not None
@@ -384,7 +318,7 @@ def _is_its_own(group: _Group, look: Look, has_other_cause: bool) -> bool:
     return is_large and group.size.bytes > _PAST_WAVERING * group.size_beside_graphs
 
 
-def _candidate(group: _Group, leak: Leak, rate: Size) -> Candidate:
+def _candidate(group: TensorGroup, leak: Leak, rate: Size) -> Candidate:
     assert group.rise is not None
     if leak.cause not in CYCLES_THROUGH_CPP:
         device = group.gpu if group.gpu and rate.gpu_bytes > 0 else HOST
@@ -411,59 +345,4 @@ def _library_variables(named: dict[int, object]) -> dict[int, Local]:
             if id(value) not in named:
                 named[id(value)] = value
                 found[id(value)] = Local(function.code, name)
-    return found
-
-
-def _held_by_c(sort: str, found: Referrers, evidence: Evidence) -> Leak:
-    *holders, tensor = max(found.held_by_c, key=len)
-    callback = objects.plain_function(holders[0]) if holders else None
-    facts = MeasureFacts(
-        holders=tuple(objects.name_of(type(holder)) for holder in reversed(holders)),
-        callback=callback.__name__ if callback else None,
-        has_cpp_owner=torch_private.has_native_owner(tensor),
-    )
-    origin = _line_that_registers(facts.callback, evidence) or _line_that_makes_most(evidence)
-    return Leak(
-        Cause.HELD_BY_C,
-        kind="retained_graph" if sort in ("graph", "view", "hooked") else "tensor_growth",
-        culprit="tensors held by C++" if facts.has_cpp_owner and not holders else "tensors held by a library",
-        aliases=("tensors held by C++", "tensors held by a library", "GPU tensors held outside Python"),
-        measures=facts,
-        **at_lines(origin),
-    )
-
-
-def _line_that_registers(callback: str | None, evidence: Evidence) -> Origin | None:
-    if callback is None:
-        return None
-    trace = evidence.trace
-    codes = {*evidence.snapshot.code.values(), *(trace.lines_run if trace else ())}
-    mentions = [mention for mention in by_name.mentions(codes, callback) if callback not in mention.assigned]
-    mentions.sort(key=lambda mention: mention.line)
-    seen = [mention for mention in mentions if trace and trace.has_run(mention)]
-    if trace and seen:
-        return trace.origin_of(seen[0], is_certain=len(seen) == 1)
-    return by_name.chosen(mentions)
-
-
-def _line_that_makes_most(evidence: Evidence) -> Origin | None:
-    """The traced line whose tensors live on unreached, with the most bytes."""
-    sizes: Counter[Origin] = Counter()
-    for tensor, origin in evidence.trace.survivors() if evidence.trace else []:
-        if id(tensor) not in evidence.snapshot.sizer.seen:
-            sizes[origin] += _bytes_of(tensor)
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _bytes_of(tensor: Tensor) -> int:
-    return sum(size for _, size, _ in storages_of(tensor))
-
-
-def _items_of_long_containers(snapshot: Snapshot) -> set[int]:
-    """A snapshot looks at only the newest items of a long container. The others are reached all the same."""
-    found: set[int] = set()
-    for place in snapshot.places.values():
-        shape = snapshot.sizer.shapes.of(place.obj)
-        if place.per_item and place.per_item.tensors and shape.container:
-            found.update(map(id, objects.values_of(place.obj, shape)))
     return found

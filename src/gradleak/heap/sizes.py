@@ -234,6 +234,10 @@ def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:
     return [(key, _rounded(size, CUDA_BLOCK) if "cuda" in device else size, device) for key, size, device in found]
 
 
+def bytes_of(tensor: Tensor) -> int:
+    return sum(size for _, size, _ in storages_of(tensor))
+
+
 def _is_running(thread: threading.Thread) -> bool:
     """A subclass may override `is_alive`."""
     return id(thread) in map(id, list(vars(threading)["_active"].values()))
