@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -176,3 +177,26 @@ def test_young_garbage_leaves_a_data_sets_items_alone():
     os.write(writer, b"x")
     os.waitpid(child, 0)
     assert copied < len(records) / 2
+
+
+def test_a_search_for_unnamed_lists_keeps_no_tuple_that_another_thread_is_filling(monkeypatch):
+    monkeypatch.setattr(collector, "_MOST_RECENT_OBJECTS", 5)
+    monkeypatch.setattr(collector, "_MOST_FOR_ONE_OBJECT", 5)
+    is_done = threading.Event()
+
+    def fill():
+        while not is_done.is_set():
+            tuple([] for _ in range(300))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(1) as pool:
+        filling = pool.submit(fill)
+        try:
+            for _ in range(300):
+                collector.recent_lists().clear()
+                collector.with_identity(id(is_done), list)
+        finally:
+            is_done.set()
+            sys.setswitchinterval(interval)
+    assert filling.exception() is None

@@ -22,6 +22,7 @@ from torch.nn import Parameter
 
 _MOST_YOUNG_OBJECTS = 20_000
 _MOST_RECENT_OBJECTS = 200_000
+_MOST_FOR_ONE_OBJECT = 1_000_000
 _MOST_ITEMS = 1_000
 _CONTAINERS: tuple[Any, ...] = (list, dict, tuple, set, deque)
 _MOST_NESTED_TUPLES = 3
@@ -66,12 +67,12 @@ def instances_of(kinds: Collection[type], generation: int | None = None) -> list
 
 
 def with_identity(identity: int, kind: type) -> object:
-    """The object of exactly this type and identity, or None."""
+    """The object of exactly this type and identity, if it is among the newest."""
     listed: list[object] = []
     found: list[object] = []
     _call_at_once(
         [
-            partial(listed.extend, _lazily(gc.get_objects, [None])),
+            *_listing_of_newest(listed, _MOST_FOR_ONE_OBJECT),
             partial(found.extend, compress(listed, map(identity.__eq__, map(id, listed)))),
             listed.clear,
             partial(listed.extend, _by_type(found, operator.is_, kind)),
@@ -87,8 +88,7 @@ def recent_lists() -> list[list[Any]]:
     found: list[Any] = []
     _call_at_once(
         [
-            *(partial(listed.extend, _lazily(gc.get_objects, [generation])) for generation in (2, 1, 0)),
-            partial(listed.__delitem__, slice(-_MOST_RECENT_OBJECTS)),
+            *_listing_of_newest(listed, _MOST_RECENT_OBJECTS),
             partial(found.extend, _by_type(listed, operator.is_, list)),
             listed.clear,
         ]
@@ -230,6 +230,16 @@ def garbage_among(objects: list[object]) -> dict[int, object]:
             garbage.pop(identity, None)
         alive = [garbage[identity] for identity in garbage.keys() & map(id, gc.get_referents(*alive))]
     return garbage
+
+
+def _listing_of_newest(listed: list[object], most: int) -> list[Callable[[], object]]:
+    """The calls that fill `listed` with the `most` newest of each generation, as a pass over millions is slow."""
+    calls: list[Callable[[], object]] = []
+    for generation in (0, 1, 2):
+        newest_first = chain.from_iterable(map(reversed, map(gc.get_objects, [generation])))
+        # `islice` lets go of the rest at its end, and so within the one call.
+        calls.append(partial(listed.extend, islice(newest_first, most)))
+    return calls
 
 
 def _lazily(function: Callable[..., Iterable[object]], arguments: Sequence[object]) -> Iterator[object]:
