@@ -22,7 +22,7 @@ from torch.nn import Parameter
 
 _MOST_YOUNG_OBJECTS = 20_000
 _MOST_RECENT_OBJECTS = 200_000
-_MOST_FOR_ONE_OBJECT = 1_000_000
+_MOST_FOR_ONE_OBJECT = 500_000
 _MOST_ITEMS = 1_000
 _CONTAINERS: tuple[Any, ...] = (list, dict, tuple, set, deque)
 _MOST_NESTED_TUPLES = 3
@@ -233,13 +233,10 @@ def garbage_among(objects: list[object]) -> dict[int, object]:
 
 
 def _listing_of_newest(listed: list[object], most: int) -> list[Callable[[], object]]:
-    """The calls that fill `listed` with the `most` newest of each generation, as a pass over millions is slow."""
-    calls: list[Callable[[], object]] = []
-    for generation in (0, 1, 2):
-        newest_first = chain.from_iterable(map(reversed, map(gc.get_objects, [generation])))
-        # `islice` lets go of the rest at its end, and so within the one call.
-        calls.append(partial(listed.extend, islice(newest_first, most)))
-    return calls
+    """The calls that fill `listed` with the `most` newest objects, as each pass over millions is slow."""
+    # A listing has the iterator that reads it. So that must run to its end, or the two would be left as a cycle.
+    oldest_first = [partial(listed.extend, _lazily(gc.get_objects, [generation])) for generation in (2, 1, 0)]
+    return [*oldest_first, partial(listed.__delitem__, slice(-most))]
 
 
 def _lazily(function: Callable[..., Iterable[object]], arguments: Sequence[object]) -> Iterator[object]:
