@@ -6,6 +6,7 @@ Each heap gets a process of its own. Figures are medians of three.
 """
 
 import contextlib
+import gc
 import io
 import logging
 import statistics
@@ -14,6 +15,7 @@ import sys
 import time
 import warnings
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import objgraph
@@ -26,11 +28,8 @@ from gradleak.engine.step import Engine
 
 ROUNDS = 3
 CELLS = 300
+STEPS = 300
 COLUMNS = ("Objects", "Longest look", "`holders()`", "`MemReporter`", "`why_alive()`", "`find_backref_chain`")
-
-
-class Record:
-    __slots__ = ("value",)
 
 
 def seconds_of(action):
@@ -43,9 +42,33 @@ def seconds_of(action):
     return statistics.median(times)
 
 
-def longest_look(model):
-    """Of a run that leaks, so that its looks are whole ones."""
-    look, times, kept = Engine._look, [], []
+def in_a_variable(step):
+    kept = []
+    for _ in range(STEPS):
+        kept.append(step())
+
+
+def in_a_comprehension(step):
+    return len([step() for _ in range(STEPS)])
+
+
+def in_cycles(step):
+    gc.disable()
+    for _ in range(STEPS):
+        record = SimpleNamespace(value=step())
+        record.itself = record
+    gc.enable()
+
+
+def deep_in_a_library(step):
+    statistics.state = SimpleNamespace(logs=SimpleNamespace(by_name={"outputs": []}))
+    for _ in range(STEPS):
+        statistics.state.logs.by_name["outputs"].append(step())
+
+
+def looks_of(leak):
+    """The times of a leaking run's looks."""
+    look, times, model = Engine._look, [], torch.nn.Linear(64, 1024)
 
     def timed(*arguments):
         start = time.perf_counter()
@@ -53,21 +76,32 @@ def longest_look(model):
         times.append(time.perf_counter() - start)
         return outcome
 
+    def step():
+        output = model(torch.ones(64, 64))
+        watcher.step()
+        return output
+
     with mock.patch.object(Engine, "_look", timed), gradleak.Watcher() as watcher:
-        for _ in range(300):
-            kept.append(model(torch.ones(64, 64)).detach())
-            watcher.step()
-    assert [finding.culprit for finding in watcher.report.findings] == ["kept"]
-    return max(times)
+        leak(step)
+    assert watcher.report.findings, leak.__name__
+    vars(statistics).pop("state", None)
+    gc.collect()
+    return times
+
+
+def longest_look():
+    """Of four leaks, which between them need every search that a look can make."""
+    leaks = in_a_variable, in_a_comprehension, in_cycles, deep_in_a_library
+    return statistics.median(max(max(looks_of(leak)) for leak in leaks) for _ in range(ROUNDS))
 
 
 def measure(millions):
     global records, registry
-    records = [Record() for _ in range(int(millions * 1e6))]
+    records = [[number, number] for number in range(int(millions * 1e6))]
     registry = {"best": [torch.nn.Linear(64, 1024)]}
     model = weakref.ref(registry["best"][0])
     figures = (
-        longest_look(model()),
+        longest_look(),
         seconds_of(gradleak.holders),
         seconds_of(lambda: MemReporter().report()),
         seconds_of(lambda: gradleak.why_alive(model)),

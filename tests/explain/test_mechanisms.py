@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import time
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -39,6 +40,8 @@ from torchmetrics import AUROC, Metric
 from gradleak import Report, session, torch_private
 from gradleak.clock import Clock
 from gradleak.detect.trends import Trends
+from gradleak.engine import unreachable
+from gradleak.heap import referrers
 from gradleak.heap.sizes import BYTES_PER_TENSOR
 
 NEED_SAVED_TENSORS = {"PackHook", "WriteOverSavedView"}
@@ -256,6 +259,44 @@ class InLibrary(Job):
 def test_a_container_inside_a_library_is_named(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "stash", [], raising=False)
     assert only(watch(InLibrary(), 100)).culprit == "torch.nn.functional.stash"
+
+
+class DeepInLibrary(Job):
+    def after(self, loss, hidden):
+        sys.modules["torch.plugin"].stash["a"]["b"].kept.append(hidden)
+
+
+class Drawer:
+    def __init__(self):
+        self.kept = []
+
+
+def on_a_large_heap(monkeypatch, passes_in_a_look):
+    """Makes each level of a backward search take a share of the time that a whole look has."""
+    library = ModuleType("torch.plugin")  # Those that were imported are frozen, and out of a search's sight.
+    library.stash = {"a": {"b": Drawer()}}
+    monkeypatch.setitem(sys.modules, "torch.plugin", library)
+    now, expand = [0.0], referrers.Search.expand
+
+    def slowly(search):
+        now[0] += unreachable._WHOLE_SECONDS / (passes_in_a_look + 0.5)
+        expand(search)
+
+    monkeypatch.setattr(referrers.Search, "expand", slowly)
+    for module in (referrers, unreachable):
+        monkeypatch.setattr(module, "time", SimpleNamespace(thread_time=lambda: now[0]))
+    monkeypatch.setattr(unreachable, "_SHARED_SECONDS", 0.0)
+
+
+@pytest.mark.parametrize(("passes", "culprit"), [(10, "torch.plugin.stash['a']['b'].kept"), (3, "<Drawer>.kept")])
+def test_a_search_that_runs_out_of_time_goes_on_in_the_next_look(passes, culprit, monkeypatch):
+    on_a_large_heap(monkeypatch, passes)
+    assert only(watch(DeepInLibrary(), 150)).culprit == culprit
+
+
+def test_a_search_that_never_ends_does_not_blame_cpp(monkeypatch):
+    on_a_large_heap(monkeypatch, passes_in_a_look=1)
+    assert only(watch(DeepInLibrary(), 150)).culprit == "host memory with no holder"
 
 
 class ObjectsInLibrary(Job):

@@ -25,6 +25,8 @@ LEAKS = {
     "per_thread": ("local", "clear_or_trim"),
     "parameter_groups": ("optimizer.state", "reuse_parameters"),
     "context": ("spans", "clear_or_trim"),
+    "cycles": ("a Python reference cycle", "break_cycle"),
+    "deep_in_a_library": ("json.state.logs.by_name['outputs']", "no_grad"),
     "history": ("history", "clear_or_trim"),
 }
 

@@ -25,6 +25,17 @@ _MANY_TENSORS = 4
 
 
 @dataclass
+class Attempt:
+    """The last one to find a group's cause."""
+
+    evidence: object = None
+    sample_size: int = 0
+    """Of the sample that the backward search took its start from."""
+    is_unfinished: bool = False
+    """Whether that search ran out of time."""
+
+
+@dataclass
 class TensorGroup:
     """The unreachable tensors of one sort."""
 
@@ -36,8 +47,7 @@ class TensorGroup:
     per_byte: Size = field(default_factory=Size)
     """What its last gain was made of."""
     leak: Leak | None = None
-    tried_with: object = None
-    """The evidence that `leak` was looked for with."""
+    attempt: Attempt = field(default_factory=Attempt)
     size_beside_graphs: float = 0.0
     """Its bytes when a holder of graphs last grew, whose saved tensors are unreachable too."""
 

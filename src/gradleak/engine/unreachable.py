@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,16 +22,29 @@ from gradleak.explain.python_cycles import python_cycle_leak
 from gradleak.heap.frames import running_functions
 from gradleak.heap.libraries import Global, LibraryRoots, Local, global_at
 from gradleak.heap.referrers import find_referrers
-from gradleak.heap.sizes import Size, size_of
+from gradleak.heap.sizes import Size, estimate
 from gradleak.heap.snapshot import Snapshot
-from gradleak.heap.unnamed import LONG_CONTAINER, ListLengths, Unnamed, is_plain_container, owner_in, unnamed_container
+from gradleak.heap.unnamed import (
+    LONG_CONTAINER,
+    ListLengths,
+    Unnamed,
+    can_be_found_again,
+    object_above_container,
+    owner_in,
+    unnamed,
+)
 from gradleak.report.finding import HOST
 from gradleak.trace.tracing import Tracing
 
 # Batches in flight come and go by a few tensors.
 _LEAST_TENSORS = 2
 _LEAST_BYTES = 256 * 1024
-_SEARCH_SECONDS = 0.4
+# A pass over the heap takes 0.08 s beside 5 million objects. A backward search gets what the other searches of a look
+# have left of the first figure. If that is too little, it gets the next look to itself.
+_SHARED_SECONDS = 0.3
+_WHOLE_SECONDS = 0.42
+# A graph holds leaves, and plain tensors that it has saved. It hangs from a tensor of any other sort.
+_LAST_SORTS = {"graph": 1, "leaf": 2, "plain": 3}
 # Candidates that account for less of a measure than this leave room for a second cause as large as they are.
 _MOST_OF_IT = 0.6
 # Their sizes are estimates, so more than this leaves no room for any.
@@ -68,6 +82,10 @@ class Unreachable:
         self._sorter = Sorter()
         self._lists = ListLengths()
         self._has_found_root = False
+        self._deadline = 0.0
+        self._is_search_put_off = False
+        """Whether the last look ran out of time, so that this one is kept free for the backward search."""
+        self._has_whole_look = False
 
     @property
     def has_growing_tensors(self) -> bool:
@@ -84,18 +102,21 @@ class Unreachable:
         share = _share_explained(look, known)
         is_unexplained = share < _MOST_OF_IT or self._has_unexplained_counts(look, known)
         self._has_found_root = False
-        if not look.progress.ended:
+        self._has_whole_look, self._is_search_put_off = self._is_search_put_off, False
+        self._deadline = time.thread_time() + (_WHOLE_SECONDS if self._has_whole_look else _SHARED_SECONDS)
+        if not (look.progress.ended or self._has_whole_look):
             self._search(snapshot, look, known, is_unexplained, may_hide_more=share < _ALL_OF_IT)
         candidates: dict[str, Candidate] = {}
-        # What the first sorts hold, the later ones often merely hang from.
-        for sort, group in sorted(self._growing().items(), key=lambda item: item[0] in ("graph", "leaf", "plain")):
+        is_open = is_unexplained and not look.has_function_cycles
+        for sort, group in sorted(self._growing().items(), key=lambda item: _LAST_SORTS.get(item[0], 0)):
             if group.rise and look.progress.ended and (ending := _how_handed_back(group, known)):
                 group.rise.ending = ending
                 continue
             if any(candidate.has_graph for candidate in known):
                 group.size_beside_graphs = group.size.bytes
-            is_alone = is_unexplained and not (candidates or look.has_function_cycles or self._has_found_root)
-            self._find_cause(sort, group, snapshot, look, is_alone)
+            self._find_cause(sort, group, snapshot, look, is_alone=is_open and not (candidates or self._has_found_root))
+            # The later sorts may hang from this one, and a search from them would only lead to C++.
+            is_open &= not group.attempt.is_unfinished
             leak = self._with_backward(group.leak, group, look) if group.leak else None
             if leak and leak.culprit not in candidates and _is_its_own(group, look, bool(candidates)):
                 candidates[leak.culprit] = _candidate(group, leak, self._rate_with_others(group))
@@ -178,8 +199,10 @@ class Unreachable:
         longer = self._lists.longer_without_referrer(snapshot.sizer.seen)
         variables = _library_variables(dict(snapshot.sizer.seen)) if longer else {}
         for found in longer:
-            if root := variables.get(id(found)) or unnamed_container(found):
-                self._follow(root)
+            if id(found) in variables:
+                self._follow(variables[id(found)])
+            elif can_be_found_again(found):
+                self._follow(unnamed(found))
 
     def _scan(self, snapshot: Snapshot, look: Look, is_unexplained: bool) -> None:
         before, self._groups = self._groups, self._sorter.groups_outside(snapshot)
@@ -213,7 +236,7 @@ class Unreachable:
         rise = before.rise
         if rise and gain >= -0.25 * rise.gained:
             rise.observe(interval, gain)
-            group.rise, group.leak, group.tried_with = rise, before.leak, before.tried_with
+            group.rise, group.leak, group.attempt = rise, before.leak, before.attempt
         elif has_gained:
             group.rise = Rise(interval, gain, self._patience)
             # The first scan came only after the measures had been rising for a while.
@@ -223,16 +246,29 @@ class Unreachable:
     def _find_cause(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look, is_alone: bool) -> None:
         """It may search the whole heap, so it is tried again only with new evidence."""
         assert group.rise is not None
+        attempt = group.attempt
+        is_held_by_c = group.leak is not None and group.leak.cause is Cause.HELD_BY_C
+        # Among a few tensors, the search may have started from the step's own input, or from what a graph has saved.
+        has_better_start = is_alone and is_held_by_c and len(group.sample) >= 2 * attempt.sample_size
+        if look.progress.ended or (attempt.evidence == self._known_of(group, is_alone) and not has_better_start):
+            return
+        leak = cycle_through_cpp(sort, self._evidence(group, snapshot, is_alone))
+        if leak is None and is_alone:
+            leak = self._search_backwards(sort, group, snapshot, look)
+            if attempt.is_unfinished and not (self._has_whole_look or look.is_post_mortem):
+                self._is_search_put_off = self.is_busy = True
+                return
+            attempt.sample_size = len(group.sample)
+            if is_held_by_c and (self._has_found_root or (leak and leak.cause is not Cause.HELD_BY_C)):
+                group.rise.ending = Ending.MERGED  # So the first answer does not stay behind as a finding.
+        group.leak = leak
+        attempt.evidence = self._known_of(group, is_alone)
+
+    def _known_of(self, group: TensorGroup, is_alone: bool) -> tuple[int, bool, bool]:
+        assert group.rise is not None
         trace = self._tracing.trace_of_new_tensors()
         is_measured = group.leak is not None and not group.leak.is_lower_bound
-        evidence = id(trace), is_alone or group.leak is not None, is_measured or group.rise.is_young
-        if evidence == group.tried_with or look.progress.ended:
-            return
-        group.leak = cycle_through_cpp(sort, self._evidence(group, snapshot, is_alone))
-        if group.leak is None and is_alone:
-            group.leak = self._search_backwards(sort, group, snapshot, look)
-        is_measured = group.leak is not None and not group.leak.is_lower_bound
-        group.tried_with = id(trace), is_alone or group.leak is not None, is_measured or group.rise.is_young
+        return id(trace), is_alone or group.leak is not None, is_measured or group.rise.is_young
 
     def _evidence(self, group: TensorGroup, snapshot: Snapshot, is_alone: bool) -> Evidence:
         tensors = [tensor for ref in group.sample[1:] if (tensor := ref()) is not None]
@@ -240,6 +276,7 @@ class Unreachable:
 
     def _search_backwards(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look) -> Leak | None:
         """A root that it reaches is followed from then on, and gets its finding as a holder."""
+        group.attempt.is_unfinished = False
         if (start := start_of_search(group, snapshot)) is None:
             return None
         named = dict(snapshot.sizer.seen)
@@ -247,16 +284,24 @@ class Unreachable:
         if id(start()) in variables:
             self._follow(variables[id(start())])
             return None
-        found = find_referrers([start()], named, _SEARCH_SECONDS)
+        # After an error there is no next look, and no run to hold up.
+        seconds = _WHOLE_SECONDS if look.is_post_mortem else self._deadline - time.thread_time()
+        found = find_referrers([start()], named, seconds)
+        group.attempt.is_unfinished = bool(found.unfinished)
         for chain in found.chains[:1]:
             if id(chain[0]) not in snapshot.sizer.seen and (root := variables.get(id(chain[0])) or global_at(chain)):
                 self._follow(root)
         if found.garbage:
             return python_cycle_leak(found.garbage)
-        if not found.held_by_c:
+        owner = None
+        if found.held_by_c:
+            owner = owner_in(max(found.held_by_c, key=len))
+        elif found.unfinished and self._has_whole_look:
+            # Even a whole look is too short to reach the root, so an object on the way stands for it.
+            owner = object_above_container(found.unfinished)
+        if owner is not None and _holds_most(owner, group) and self._follow(unnamed(owner)):
             return None
-        owner = owner_in(max(found.held_by_c, key=len))
-        if owner is not None and _holds_most(owner.reference(), group) and self._follow(owner):
+        if not found.held_by_c:
             return None
         evidence = self._evidence(group, snapshot, is_alone=True)
         # What setup_context returns may be a tuple or a list around the tensor.
@@ -286,9 +331,10 @@ def _how_handed_back(group: TensorGroup, known: Sequence[Candidate]) -> Ending |
 
 def _holds_most(owner: Any, group: TensorGroup) -> bool:
     """One of many old models is an owner too, and to follow it would show nothing."""
-    if group.size.graphs and is_plain_container(owner) and len(owner) >= LONG_CONTAINER:
-        return True  # Its size leaves out the graphs behind its items.
-    return size_of([owner], is_thorough=True) >= _MOST_OF_IT * group.size.bytes
+    held = estimate([owner], is_thorough=True)
+    # Its size leaves out the graphs behind its tensors.
+    has_many_graphs = group.size.graphs > 0 and held.graphs >= LONG_CONTAINER
+    return has_many_graphs or held.bytes >= _MOST_OF_IT * group.size.bytes
 
 
 def _share_explained(look: Look, known: Sequence[Candidate]) -> float:

@@ -22,7 +22,8 @@ from torch.nn import Parameter
 
 _MOST_YOUNG_OBJECTS = 20_000
 _MOST_RECENT_OBJECTS = 200_000
-_MOST_FOR_ONE_OBJECT = 500_000
+# The search for one object ends where it is found, and reads this many only once it has died.
+_MOST_FOR_ONE_OBJECT = 2_000_000
 _MOST_ITEMS = 1_000
 _CONTAINERS: tuple[Any, ...] = (list, dict, tuple, set, deque)
 _MOST_NESTED_TUPLES = 3
@@ -68,32 +69,16 @@ def instances_of(kinds: Collection[type], generation: int | None = None) -> list
 
 def with_identity(identity: int, kind: type) -> object:
     """The object of exactly this type and identity, if it is among the newest."""
-    listed: list[object] = []
-    found: list[object] = []
-    _call_at_once(
-        [
-            *_listing_of_newest(listed, _MOST_FOR_ONE_OBJECT),
-            partial(found.extend, compress(listed, map(identity.__eq__, map(id, listed)))),
-            listed.clear,
-            partial(listed.extend, _by_type(found, operator.is_, kind)),
-            found.clear,
-        ]
-    )
-    return listed.pop() if listed else None
+    listings: list[list[object]] = []
+    is_it = map(identity.__eq__, map(id, islice(_newest_first(listings), _MOST_FOR_ONE_OBJECT)))
+    found = _read_listings(listings, islice(compress(_newest_first(listings), is_it), 1), kind)
+    return found.pop() if found else None
 
 
 def recent_lists() -> list[list[Any]]:
     """The plain lists among the newest objects. The caller must empty the result, which may contain itself."""
-    listed: list[object] = []
-    found: list[Any] = []
-    _call_at_once(
-        [
-            *_listing_of_newest(listed, _MOST_RECENT_OBJECTS),
-            partial(found.extend, _by_type(listed, operator.is_, list)),
-            listed.clear,
-        ]
-    )
-    return found
+    listings: list[list[object]] = []
+    return _read_listings(listings, islice(_newest_first(listings), _MOST_RECENT_OBJECTS), list)
 
 
 def all_tensors(generation: int | None = None) -> list[Tensor]:
@@ -232,11 +217,25 @@ def garbage_among(objects: list[object]) -> dict[int, object]:
     return garbage
 
 
-def _listing_of_newest(listed: list[object], most: int) -> list[Callable[[], object]]:
-    """The calls that fill `listed` with the `most` newest objects, as each pass over millions is slow."""
-    # A listing has the iterator that reads it. So that must run to its end, or the two would be left as a cycle.
-    oldest_first = [partial(listed.extend, _lazily(gc.get_objects, [generation])) for generation in (2, 1, 0)]
-    return [*oldest_first, partial(listed.__delitem__, slice(-most))]
+def _newest_first(listings: list[list[object]]) -> Iterator[object]:
+    return chain.from_iterable(map(reversed, listings))
+
+
+def _read_listings(listings: list[list[object]], reader: Iterator[object], kind: type) -> list[Any]:
+    """Fills `listings` with one for each generation, and returns the objects of type `kind` that `reader` picks."""
+    picked: list[object] = []
+    found: list[Any] = []
+    _call_at_once(
+        [
+            partial(listings.extend, map(gc.get_objects, (0, 1, 2))),
+            partial(picked.extend, reader),
+            # A listing has the iterator that reads it. Left whole, the two would be a cycle that holds every object.
+            partial(deque, map(list.clear, listings), 0),
+            partial(found.extend, _by_type(picked, operator.is_, kind)),
+            picked.clear,
+        ]
+    )
+    return found
 
 
 def _lazily(function: Callable[..., Iterable[object]], arguments: Sequence[object]) -> Iterator[object]:

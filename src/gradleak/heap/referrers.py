@@ -33,8 +33,8 @@ class Referrers:
     """By identity: the target and its referrers, if they only wait for the collector."""
     held_by_c: list[list[Any]] = field(default_factory=list)
     """Each leads to the target from an object with a reference that no Python object accounts for."""
-    is_complete: bool = True
-    """False if the search ended at its bound."""
+    unfinished: list[Any] = field(default_factory=list)
+    """If the search ended at its bound: the chain to the target from the farthest object that it had found."""
 
 
 def find_referrers(target: list[object], named: Mapping[int, object], seconds: float) -> Referrers:
@@ -43,20 +43,25 @@ def find_referrers(target: list[object], named: Mapping[int, object], seconds: f
     Args:
         target: A list of one object, which is emptied. The caller must have no other reference to that object.
         named: By identity, the objects that have a name already. The search ends at those.
+        seconds: Of this thread's CPU time. It starts no pass over the heap that looks like taking it past them.
     """
     search = Search([target.pop()], named)
-    deadline = time.thread_time() + seconds
-    for _ in range(_MOST_PASSES):
-        if search.is_done or search.roots or time.thread_time() > deadline:
+    started = time.thread_time()
+    for passes in range(_MOST_PASSES):
+        spent = time.thread_time() - started
+        if search.is_done or search.roots or spent + spent / max(1, passes) > seconds:
             break
         search.expand()
-    result = Referrers(is_complete=search.is_done or bool(search.roots))
-    if search.is_done and not search.roots:
+    result = Referrers(chains=[[root, *search.chain_from(child)] for root, child in search.roots])
+    if search.roots:
+        return result
+    if not search.is_done:
+        result.unfinished = search.chain_from(id(search.found[-1]))
+    else:
         result.garbage = garbage_among(search.found)
         if id(search.found[0]) not in result.garbage:
             result.garbage = {}
             result.held_by_c = [search.chain_from(id(obj)) for obj in held_from_outside(search.found)]
-    result.chains = [[root, *search.chain_from(child)] for root, child in search.roots]
     return result
 
 

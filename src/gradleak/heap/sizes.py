@@ -216,11 +216,15 @@ class Sizer:
         return sample.times(1 / max(measured, 1))
 
 
-def size_of(items: Sequence[object], is_thorough: bool = False) -> float:
-    """An estimate, from a few dozen objects or from a few thousand."""
+def size_of(items: Sequence[object]) -> float:
+    return estimate(items).bytes
+
+
+def estimate(items: Sequence[object], is_thorough: bool = False) -> Size:
+    """From a few dozen objects, or from a few thousand."""
     sizer, holding = Sizer(), Holding()
     sizer._add_all(list(items), holding, holding.size, _MOST_PER_HOLDER if is_thorough else _LEAST_PER_HOLDER)
-    return holding.size.bytes
+    return holding.size
 
 
 def storages_of(tensor: Tensor) -> list[tuple[int, int, str]]:

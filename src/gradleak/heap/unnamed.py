@@ -27,7 +27,7 @@ class Unnamed(NamedTuple):
 
 
 class _ContainerReference:
-    """Lists and dicts take no weak reference, so this looks for one among all objects."""
+    """Lists and dicts take no weak reference, so this finds one again by its identity."""
 
     def __init__(self, container: object) -> None:
         self._kind = type(container)
@@ -67,27 +67,37 @@ class ListLengths:
             lists.clear()
 
 
-def unnamed_container(container: object) -> Unnamed | None:
-    if not (is_plain_container(container) and _first_item(container)):
-        return None
-    return Unnamed(f"<unnamed {type(container).__name__}>", _ContainerReference(container))
+def unnamed(obj: object) -> Unnamed:
+    """Of a plain container that `can_be_found_again`, or an object that takes a weak reference."""
+    if is_plain_container(obj):
+        return Unnamed(f"<unnamed {type(obj).__name__}>", _ContainerReference(obj))
+    return Unnamed(f"<{objects.name_of(type(obj))}>", weakref.ref(obj))
+
+
+def can_be_found_again(container: object) -> bool:
+    return is_plain_container(container) and bool(_first_item(container))
 
 
 def is_plain_container(obj: object) -> bool:
     return objects.is_exactly(obj, list, dict)
 
 
-def owner_in(chain: Sequence[Any]) -> Unnamed | None:
-    """In a chain that only C code holds, the nearest object above its longest container, or else its start."""
+def owner_in(chain: Sequence[Any]) -> object:
+    """What stands for a chain that only C code holds: its start if that is a container, or else an object in it."""
+    if can_be_found_again(chain[0]) and len(chain[0]) > 1:
+        return chain[0]
+    return object_above_container(chain)
+
+
+def object_above_container(chain: Sequence[Any]) -> object:
+    """The nearest one above the chain's longest container, if that is long."""
     shapes = Shapes()
     lengths = [objects.length(obj, shapes.of(obj)) if shapes.of(obj).container else 0 for obj in chain]
-    if lengths[0] > 1 and (container := unnamed_container(chain[0])):
-        return container
     if max(lengths) < LONG_CONTAINER:
         return None
     for obj in reversed(chain[: lengths.index(max(lengths))]):
         if shapes.of(obj).category is Category.OBJECT and type.__getattribute__(type(obj), "__weakrefoffset__"):
-            return Unnamed(f"<{objects.name_of(type(obj))}>", weakref.ref(obj))
+            return obj
     return None
 
 
