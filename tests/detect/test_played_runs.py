@@ -194,3 +194,12 @@ class Hooked(Machine):
 def test_a_run_that_ends_right_after_a_look_gets_the_same_fix():
     report = Hooked(lambda step: step * MIB + (step == 90) * 100 * MIB).play(90)
     assert only(report).fix_id == "remove_hook", str(report)
+
+
+@pytest.mark.parametrize(("max_growth", "is_halted"), [(None, True), (200 * MIB, False)])
+def test_batches_that_get_larger_are_halted_only_when_memory_is_about_to_run_out(max_growth, is_halted, monkeypatch):
+    monkeypatch.setattr(Trends, "workload_grew", lambda *_: True)
+    steps = 1_100 if is_halted else 500
+    report = Machine(lambda step: step * 4 * MIB).play(steps, max_growth=max_growth, on_leak="stop")
+    assert report.halted is is_halted
+    assert report.steps < 1_024

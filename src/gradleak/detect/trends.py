@@ -120,6 +120,10 @@ class Trends:
         rate, steps = self.floors[measure].mean_rate(growth.since)
         return rate if 4 * steps > growth.until - growth.since else None
 
+    def is_expected(self, measure: str, growth: Growth, step: int) -> bool:
+        """Whether the run itself accounts for it, as it fills a buffer that it had or takes larger batches."""
+        return self.is_first_touch(measure, growth) or self.workload_grew(growth.since, step)
+
     def is_first_touch(self, measure: str, growth: Growth) -> bool:
         """Whether resident memory grows only because a buffer that was allocated up front is being filled."""
         mapped = self.floors["mapped"]

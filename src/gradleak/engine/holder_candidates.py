@@ -8,6 +8,7 @@ import queue
 import types
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from gradleak.heap.libraries import LibraryRoots
 from gradleak.heap.objects import Link
 from gradleak.heap.snapshot import Snapshot
 from gradleak.heap.unnamed import is_plain_container
+from gradleak.oom.step.inventory import optimized_by
 from gradleak.options import Options
 from gradleak.report.finding import DESCRIPTORS, SHARED_MEMORY
 from gradleak.trace import by_name
@@ -227,10 +229,10 @@ def _is_wasteful(holder: Holder, snapshot: Snapshot) -> bool:
     return not info.hits and (by_identity or place.path in snapshot.roots.library)
 
 
-def _most_states(optimizer: object, states: int, snapshot: Snapshot) -> int | None:
+def _most_states(optimizer: torch.optim.Optimizer, states: int, snapshot: Snapshot) -> int | None:
     """One for each parameter. There is no most if a loop keeps adding groups of tensors that no model has."""
-    groups = object.__getattribute__(optimizer, "__dict__").get("param_groups", [])
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    groups = vars(optimizer).get("param_groups", ())
+    parameters = optimized_by(optimizer)
     if len(groups) > _MANY_GROUPS and parameters:
         in_models = (place.obj for place in snapshot.places.values() if place.parent and place.parent.model)
         if id(parameters[-1]) not in map(id, in_models):
@@ -247,7 +249,7 @@ def _steps_to_full(holder: Holder, snapshot: Snapshot) -> float:
     elif issubclass(type(owner), queue.Queue):
         capacity = object.__getattribute__(owner, "__dict__").get("maxsize") or None
     elif issubclass(type(owner), torch.optim.Optimizer) and place.name == "state":
-        capacity = _most_states(owner, items, snapshot) if holder.gains_items else None
+        capacity = _most_states(cast(torch.optim.Optimizer, owner), items, snapshot) if holder.gains_items else None
     if capacity is None:
         return math.inf
     return max(0, capacity - items) * max(1, holder.rise.span) / max(1, items)

@@ -224,9 +224,8 @@ def _culprit(places: Sequence[Place], snapshot: Snapshot) -> str:
     if is_metric(named) or is_key_value_cache(named) or sum(_named_place(place) is named for place in places) > 1:
         return named.path
     # A linked list has no end to its path.
-    return re.sub(r"(\.\w+(\[\d+\])?(\.cell_contents)?)\1{2,}.*", "", first.path) + _numbered_attributes(
-        first, snapshot
-    )
+    path = re.sub(r"(\.\w+(\[\d+\])?(\.cell_contents)?)\1{2,}.*", "", first.path)
+    return path + _numbered_attributes(first, snapshot)
 
 
 def _numbered_attributes(place: Place, snapshot: Snapshot) -> str:

@@ -22,6 +22,7 @@ from gradleak.explain.python_cycles import pinned_by, python_cycle_leak
 from gradleak.heap.collector import tensor_count, young_garbage
 from gradleak.heap.frames import failed_functions, running_functions
 from gradleak.heap.libraries import LibraryRoots, registries
+from gradleak.heap.roots import Roots
 from gradleak.heap.snapshot import Snapshot
 from gradleak.heap.user_code import UserCode
 from gradleak.loop import Loop
@@ -90,16 +91,14 @@ class Looker:
         self._fewest_tensors = tensor_count()
 
     def snapshot_with_every_graph(self) -> Snapshot:
-        roots = replace(self._loop.roots(), running=running_functions())
-        return Snapshot(roots, self._user_code, every_graph=True)
+        return Snapshot(self._roots(), self._user_code, every_graph=True)
 
     def snapshot_without(self, known: Iterable[object]) -> Snapshot:
-        roots = replace(self._loop.roots(), running=running_functions())
-        return Snapshot(roots, self._user_code, is_light=True, known=known)
+        return Snapshot(self._roots(), self._user_code, is_light=True, known=known)
 
     def snapshot_after(self, error: BaseException) -> Snapshot:
         """With the variables of libraries that were seen to grow, as one of them may have most of the memory."""
-        roots = replace(self._loop.roots(), running=running_functions(), library=self._library.roots(error))
+        roots = replace(self._roots(), library=self._library.roots(error))
         return Snapshot(roots, self._user_code)
 
     def look(self, look: Look) -> None:
@@ -145,6 +144,9 @@ class Looker:
 
     def close(self) -> None:
         self._holders.backward.remove()
+
+    def _roots(self) -> Roots:
+        return replace(self._loop.roots(), running=running_functions())
 
     def _snapshot_for(self, look: Look) -> Snapshot:
         self._has_seen_growth |= bool(look.rising or self.has_candidates or look.is_urgent or look.is_post_mortem)
@@ -218,11 +220,9 @@ class Looker:
         measure, growth = pressure.measure, pressure.growth
         if look.has_function_cycles or growth.total < MEASURES[measure].least_total:
             return {}
-        is_expected = self._trends.is_first_touch(measure, growth) or self._trends.workload_grew(
-            growth.since, look.step
-        )
         # A run that is about to die needs its checkpoint, whatever has filled the memory.
-        if is_expected and not (pressure.is_default or look.validation_batches):
+        is_about_to_die = pressure.is_default or look.validation_batches > 0
+        if not is_about_to_die and self._trends.is_expected(measure, growth, look.step):
             return {}
         leak = replace(self._unexplained.describe(measure, growth, snapshot, look), spent=limit_of(pressure))
         if look.validation_batches:

@@ -165,4 +165,4 @@ class Unexplained:
         # A cache that is filling up slows down, and then shows only in ever longer windows.
         if growth.rate < _SLOWEST_SHARE * fastest.rate or look.step - growth.until > 4 * growth.span:
             return True
-        return self._trends.is_first_touch(measure, growth) or self._trends.workload_grew(growth.since, look.step)
+        return self._trends.is_expected(measure, growth, look.step)

@@ -81,7 +81,9 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
     # The array that `numpy()` makes of a view has that view behind it, but it is the array that the user stores.
     is_array_view = 2 * array_pinned > max(0, pinned - used)
     default = next((above for above in place.ancestry() if above.link in (Link.DEFAULT, Link.CELL)), None)
-    model = _old_model(holder, snapshot)
+    with_models = _places_with_models(holder, snapshot)
+    model = with_models[0].model if with_models else None
+    outermost = [inner.obj for inner in with_models if not (inner.parent and inner.parent.model)]
     facts = HolderFacts(
         owner=owner,
         variable=default.name if default else place.nearest_name,
@@ -91,7 +93,7 @@ def _facts(holder: Holder, snapshot: Snapshot, origin: Origin | None, trace: Tra
         graph_fields=_graph_fields(holder, shapes),
         item_type=_item_type(holder, shapes),
         model=model,
-        model_identities=_outermost_modules(holder, snapshot) if model else frozenset(),
+        model_identities=frozenset(map(id, outermost)),
         in_library=in_library,
         release_call=holder_lines.release_call(holder, trace) if in_library else None,
         releasing_line=holder_lines.releasing_line(holder, snapshot, origin.line if origin else None),
@@ -197,20 +199,11 @@ def _graph_fields(holder: Holder, shapes: Shapes) -> tuple[str, ...]:
     return tuple(dict.fromkeys(fields)) if all(fields) else ()
 
 
-def _old_model(holder: Holder, snapshot: Snapshot) -> str | None:
-    """The class of the models that it gains."""
+def _places_with_models(holder: Holder, snapshot: Snapshot) -> list[Place]:
+    """Those inside the holder, if models are what it gains."""
     if holder.rate.weight_bytes <= _SHARE_IN_WEIGHTS * holder.rate.bytes:
-        return None
-    inside = (place for place in snapshot.places.values() if place.model and place.is_in(holder.places))
-    return next((place.model for place in inside), None)
-
-
-def _outermost_modules(holder: Holder, snapshot: Snapshot) -> frozenset[int]:
-    found = set()
-    for place in snapshot.places.values():
-        if place.model and place.is_in(holder.places) and not (place.parent and place.parent.model):
-            found.add(id(place.obj))
-    return frozenset(found)
+        return []
+    return [place for place in snapshot.places.values() if place.model and place.is_in(holder.places)]
 
 
 def _captor(place: Place | None) -> str | None:
