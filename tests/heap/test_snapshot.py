@@ -118,6 +118,18 @@ def test_a_long_container_is_estimated_from_a_sample():
     assert snapshot.sizer.visited < 5_000
 
 
+def test_an_object_is_estimated_from_its_heaviest_container_and_not_its_longest():
+    class Table:
+        __array__ = None
+
+    table = Table()
+    table.rows, table.bookkeeping = [torch.ones(1000) for _ in range(300)], [None] * 5_000
+    user_code = UserCode(())
+    user_code.namespaces, user_code.owns_class = list, lambda _: False
+    place = Snapshot(Roots({"table": table}), user_code).places["table"]
+    assert (place.items, place.per_item.cpu_bytes) == (300, pytest.approx(4000))
+
+
 def test_a_leak_is_named_beside_millions_of_objects():
     job = Hoarder()
     job.records = [str(number) for number in range(5_000_000)]

@@ -27,6 +27,12 @@ LEAKS = {
     "context": ("spans", "clear_or_trim"),
     "cycles": ("a Python reference cycle", "break_cycle"),
     "deep_in_a_library": ("json.state.logs.by_name['outputs']", "no_grad"),
+    "renewed_hooks": ("layer._forward_hooks", "remove_hook"),
+    "search_tree": ("root.parent", "clear_or_trim"),
+    "producer": ("frames.queue", "drain_queue"),
+    "table": ("log", "detach_after_step"),
+    "views": ("targets", "clear_or_bound"),
+    "summed_in_training": ("tensors held by a library", "find_cpp_owner"),
     "history": ("history", "clear_or_trim"),
 }
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -308,6 +309,8 @@ class BackwardDetector:
 
     def __init__(self) -> None:
         self.has_fired = False
+        self.final_firings = 0
+        """Those without `create_graph`. A backward with it is a part of some later loss's forward pass."""
         self._handles: list[RemovableHandle] = []
 
     def put_on(self, tensor: Tensor) -> None:
@@ -322,3 +325,4 @@ class BackwardDetector:
 
     def _fire(self, gradients: object) -> None:
         self.has_fired = True
+        self.final_firings += not torch.is_grad_enabled()

@@ -54,24 +54,24 @@ class HolderCandidates:
     def __init__(
         self, options: Options, timeline: Timeline, trends: Trends, tracing: Tracing, library: LibraryRoots
     ) -> None:
-        self.holders = Holders(options.patience, timeline, options.ignores)
+        self.holders = Holders(options.patience, timeline, options.ignores, trends.kept)
         self.backward = BackwardDetector()
         self._patience = options.patience
         self._timeline = timeline
         self._trends = trends
         self._tracing = tracing
         self._library = library
-        self._had_backward = False
+        self._final_firings = 0
         self._never_read: set[str] = set()
         """Globals that the script only fills. By the last look, its code is no longer running to be read."""
 
     def observe(self, snapshot: Snapshot, look: Look, library_grew_since: int) -> list[Candidate]:
         holders = self.holders.observe(snapshot, look.interval, library_grew_since)
         look.is_following |= self.holders.has_unknown_chains
-        if look.progress.is_beside_training and self.backward.has_fired and not self._had_backward:
+        if look.progress.is_beside_training and self.backward.final_firings > self._final_firings:
             # The backward that ended this loop has used its graphs, so the loop was one long forward pass.
             holders = [holder for holder in holders if not holder.has_graph]
-        self._had_backward = self.backward.has_fired
+        self._final_firings = self.backward.final_firings
         candidates = [self._candidate(holder, snapshot, look) for holder in holders if self._is_borne_out(holder)]
         for rate, has_graph in self.holders.refilling:
             rise = Rise(look.interval, 1, self._patience)
@@ -148,10 +148,12 @@ class HolderCandidates:
         had_backward = look.progress.has_backward or self.backward.has_fired or bool(trace and trace.backwards)
         # A loop that only calls `step` shows its backward to a trace alone.
         is_unknown = trace is None and look.progress.phase == "training"
+        counts_module_calls = look.progress.has_backward is None and look.progress.phase != "training"
         facts = replace(
             leak.holder,
             model_call=leak.holder.model_call or self._tracing.model_call,
             backward_ran=cost is None or had_backward or cost.was_run_backward or is_unknown,
+            awaits_backward=counts_module_calls and cost is not None and not cost.was_run_backward,
             is_result=leak.holder.is_result
             or (look.progress.phase != "training" and self._is_result(holder, leak, snapshot, look)),
         )

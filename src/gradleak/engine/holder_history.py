@@ -13,7 +13,7 @@ from gradleak.autograd.timeline import Timeline
 from gradleak.autograd.walk import COUNTING_CAP, Tag, tag_head, walk
 from gradleak.detect.rise import Ending, Interval, Levels, Rise
 from gradleak.heap import objects
-from gradleak.heap.objects import Shapes
+from gradleak.heap.objects import Category, Shapes
 from gradleak.heap.sizes import Size
 
 _LEAST_GAIN = 64
@@ -95,6 +95,7 @@ class HolderHistory:
         self._first = Size()
         self._later = Size()
         self._samples: list[weakref.ref[Tensor]] = []
+        self._newest_item: weakref.ref[object] | None = None
         self._gains_tensors = False
         self._owner: weakref.ref[object] | None = None
         self._chain = Chain()
@@ -141,6 +142,9 @@ class HolderHistory:
             # Two looks may fall between one item and the next, while the newest is still being filled.
             self.gains_items = count != self._items or step <= self._next_item_due or not shape.container
         if count != self._items:
+            newest = objects.newest_item(holder, shape) if count else None
+            has_parts = shapes.of(newest).category in (Category.FUNCTION, Category.METHOD, Category.OBJECT)
+            self._newest_item = weakref.ref(newest) if has_parts and objects.takes_weak_references(newest) else None
             is_longer = 0 < self._items < count
             if is_longer and self._lengthened_at is not None:
                 self._next_item_due = step + 2 * (step - self._lengthened_at) / (count - self._items)
@@ -220,5 +224,7 @@ class HolderHistory:
             return True
         if change.tensors < -0.5 * (self._first.tensors + self._later.tensors) - 1:
             return True  # Its tensors were joined into one.
+        if self._newest_item and self._newest_item() is not None:
+            return False  # An item may stay while its tensors are replaced, as a hook's are on each call.
         is_one_tensor = self._first.tensors + self._later.tensors + change.tensors < 1.5
         return bool(self._samples) and not is_one_tensor and all(sample() is None for sample in self._samples)

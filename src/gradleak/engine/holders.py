@@ -44,7 +44,18 @@ class Refilling(NamedTuple):
 
 
 class Holders:
-    def __init__(self, patience: int, timeline: Timeline, ignores: Callable[[str], bool] = lambda _: False) -> None:
+    """
+    Args:
+        kept: The bytes that the whole process has gained between two steps.
+    """
+
+    def __init__(
+        self,
+        patience: int,
+        timeline: Timeline,
+        ignores: Callable[[str], bool] = lambda _: False,
+        kept: Callable[[int, int], float] = lambda *_: 0.0,
+    ) -> None:
         self.refilling: list[Refilling] = []
         """As of the last snapshot."""
         self.graphs: dict[str, int] = {}
@@ -54,6 +65,7 @@ class Holders:
         self._patience = patience
         self._timeline = timeline
         self._ignores = ignores
+        self._kept = kept
         self._records: Records | None = None
         self._added_to: dict[str, str] = {}
         self._histories: dict[str, HolderHistory] = {}
@@ -65,6 +77,7 @@ class Holders:
         baseline = self._records if before is None else before
         found = diff(baseline, self._records, snapshot, snapshot.roots.internals, self._added_to)
         self._added_to = found.added_to
+        self._extrapolate(snapshot, interval, found)
         self._note_totals(interval.end, found)
         self._follow(snapshot, interval, found)
         self.has_unknown_chains = before is None and bool(snapshot.sizer.graph_tensors)
@@ -98,6 +111,15 @@ class Holders:
         """Whether a holder has let go of much of the growth since its measure was last read."""
         step, freed = self._last_release
         return growth.until <= step and 4 * freed > growth.total
+
+    def _extrapolate(self, snapshot: Snapshot, interval: Interval, found: Diff) -> None:
+        """A tree can outgrow what a snapshot visits. It is taken to keep its pace for as long as the process does."""
+        for path, history in self._histories.items():
+            place = snapshot.places.get(path)
+            if place and place.is_tree and place.is_partial and history.is_growing and not history.has_graph:
+                expected = history.per_step().times(interval.steps)
+                if 2 * self._kept(interval.start, interval.end) >= expected.bytes:
+                    found.change[path] = expected
 
     def _note_totals(self, step: int, found: Diff) -> None:
         self._totals.append((step, found.total()))

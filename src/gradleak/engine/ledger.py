@@ -94,7 +94,7 @@ class Ledger:
         if leak.is_confirmed or (leak.has_stopped and leak.holder.has_graph):
             return True
         # Graphs that have met no backward yet may be waiting for one, as those of an unrolled simulation are.
-        is_waiting = leak.has_unused_graphs and self._progress.has_backward is None
+        is_waiting = (leak.has_unused_graphs or leak.holder.awaits_backward) and self._progress.has_backward is None
         has_lasted = self._progress.step - (leak.began_at or 0) >= self._options.patience
         if leak.kind == "retained_graph" and has_lasted and not is_waiting:
             return True

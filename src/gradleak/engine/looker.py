@@ -181,9 +181,8 @@ class Looker:
         """Graphs that are large and of no use remain a finding when they stop growing, or are freed."""
         graphs = self._holders.holders.graphs
         for culprit, (leak, count) in list(self._wasted.items()):
-            was_used = leak.has_unused_graphs and self._holders.backward.has_fired
             is_gone = not leak.has_unused_graphs and 2 * graphs.get(culprit, 0) < count
-            if was_used or is_gone:
+            if is_gone or self._was_used(leak):
                 del self._wasted[culprit]
         for leak, was_listed, was_freed in self._checks.ended:
             if self._is_wasted(leak, was_listed, was_freed):
@@ -193,11 +192,19 @@ class Looker:
             elif was_listed and was_freed:
                 self._ledger.release(leak)
 
+    def _was_used(self, leak: Leak) -> bool:
+        """Whether the backward that its graphs may have been waiting for has come."""
+        backward = self._holders.backward
+        if leak.has_unused_graphs:
+            return backward.has_fired
+        return leak.holder.awaits_backward and backward.final_firings > 0
+
     def _is_wasted(self, leak: Leak, was_listed: bool, was_freed: bool) -> bool:
+        if self._was_used(leak):
+            return False
         if leak.has_unused_graphs:
             # The last look may have seen only a part of its height.
-            is_large = leak.bytes_so_far >= LARGE_BYTES / 2
-            return (is_large or was_listed) and not self._holders.backward.has_fired
+            return was_listed or leak.bytes_so_far >= LARGE_BYTES / 2
         is_read = leak.holder.read_by_later_loss or leak.holder.read_by_same_step
         return leak.holder.has_graph and not (was_freed or is_read) and leak.bytes_so_far >= LARGE_BYTES
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradleak import torch_private
+from gradleak.autograd.cost import graph_cost
+from gradleak.autograd.timeline import Timeline
 from gradleak.detect.rise import Rise
 from gradleak.explain.cpp_holders import sort_of
 from gradleak.explain.leak import Leak
@@ -62,9 +64,9 @@ class Sorter:
 
     def groups_outside(self, snapshot: Snapshot) -> dict[str, TensorGroup]:
         reached = _items_of_long_containers(snapshot)
-        tensors = [
-            tensor for tensor in all_tensors() if id(tensor) not in snapshot.sizer.seen and id(tensor) not in reached
-        ]
+        tensors = all_tensors()
+        reached.update(_bases_without_graphs(tensors))
+        tensors = [tensor for tensor in tensors if id(tensor) not in snapshot.sizer.seen and id(tensor) not in reached]
         if self._at_first_scan is None:
             self._at_first_scan = frozenset(map(id, tensors[-_MOST_SORTED:]))
         stride = math.ceil(len(tensors) / _MOST_SORTED) or 1
@@ -88,14 +90,23 @@ class Sorter:
         return TensorGroup(size.times(stride), list(map(weakref.ref, (first, *sample))), sizer.gpu)
 
 
-def start_of_search(group: TensorGroup, snapshot: Snapshot) -> weakref.ref[Tensor] | None:
+def start_of_search(group: TensorGroup, snapshot: Snapshot, timeline: Timeline) -> weakref.ref[Tensor] | None:
     """What a graph has saved comes last. It leads only to C++, and says nothing about who holds that graph."""
     alive = [tensor for ref in group.sample if (tensor := ref()) is not None]
     unreached = [tensor for tensor in alive if id(tensor) not in snapshot.sizer.seen]
     only_in_python = [tensor for tensor in unreached if not torch_private.has_native_owner(tensor)]
-    # A few may be the last step's own, such as its loss.
-    starts = only_in_python if len(only_in_python) >= _MANY_TENSORS else unreached
+    starts = only_in_python
+    if len(only_in_python) < _MANY_TENSORS:
+        # A few may be the last step's own, such as its loss, unless one is a running total.
+        with_graphs = filter(torch_private.has_graph, only_in_python)
+        starts = [tensor for tensor in with_graphs if graph_cost([tensor], timeline).spans_steps] or unreached
     return weakref.ref(starts[0]) if starts else None
+
+
+def _bases_without_graphs(tensors: list[Tensor]) -> set[int]:
+    """C++ keeps a view's base, so only the view can lead to whoever holds the two."""
+    bases = (base for base in map(torch_private.base_of, tensors) if base is not None)
+    return {id(base) for base in bases if not torch_private.requires_grad(base)}
 
 
 def _items_of_long_containers(snapshot: Snapshot) -> set[int]:

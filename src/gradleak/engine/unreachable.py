@@ -277,7 +277,7 @@ class Unreachable:
     def _search_backwards(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look) -> Leak | None:
         """A root that it reaches is followed from then on, and gets its finding as a holder."""
         group.attempt.is_unfinished = False
-        if (start := start_of_search(group, snapshot)) is None:
+        if (start := start_of_search(group, snapshot, self._timeline)) is None:
             return None
         named = dict(snapshot.sizer.seen)
         variables = _library_variables(named)

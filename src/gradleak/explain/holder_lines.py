@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from concurrent.futures import thread as pool_threads
 from types import CodeType
 
 from torch import Tensor
@@ -12,11 +11,9 @@ from torch import Tensor
 from gradleak import torch_private
 from gradleak.explain.holder import Holder
 from gradleak.heap import objects
-from gradleak.heap.frames import frames_from, other_threads_frames
 from gradleak.heap.objects import Category, Link, Shapes
 from gradleak.heap.reach import Route, objects_in
 from gradleak.heap.snapshot import Place, Snapshot
-from gradleak.heap.user_code import is_library_file
 from gradleak.trace import by_name
 from gradleak.trace.lines import Line, Origin, users_line_above
 from gradleak.trace.probe import Probe
@@ -53,15 +50,18 @@ def growing_parts(holder: Holder, place: Place, shapes: Shapes) -> list[tuple[ob
 def credible_stores(holder: Holder, stores: Sequence[Store]) -> list[Store]:
     """Another thread's store shows after whichever traced line was running. Then that line must name the holder."""
     certain = [store for store in stores if store.origin.is_certain]
-    if not _has_other_working_threads():
-        return certain
     names = set(_names_of(holder.places[0]))
-    found = []
-    for store in certain:
-        lines = by_name.lines_of(store.functions[0])
-        if any(line.line == store.origin.line and line.words & names for line in lines):
-            found.append(store)
-    return found
+    naming = [store for store in certain if not store.had_other_threads or _mention_of(store).words & names]
+    if len(naming) == len(certain):
+        return certain
+    # Another thread does store there, and so a line that only takes items out seems to as well.
+    return [store for store in naming if by_name.may_store(_mention_of(store))]
+
+
+def _mention_of(store: Store) -> by_name.Mention:
+    code, line = store.functions[0], store.origin.line
+    found = (mention for mention in by_name.lines_of(code) if mention.line == line)
+    return next(found, by_name.Mention(code, line, set(), set()))
 
 
 def origins_of(
@@ -153,15 +153,5 @@ def is_read_back(holder: Holder, origin: Origin, trace: Trace) -> bool:
         if trace.has_run(mention) and mention.line != origin.line and name not in mention.assigned:
             hands_on = bool(mention.assigned or mention.words & {"return", "for"}) and "len" not in mention.words
             if mention.line in trace.lines_on_loss or (hands_on and mention.line not in with_nodes):
-                return True
-    return False
-
-
-def _has_other_working_threads() -> bool:
-    """Whether another thread runs the user's code, or waits in a pool to do so."""
-    for innermost in other_threads_frames():
-        for frame in frames_from(innermost):
-            file = frame.f_code.co_filename
-            if not is_library_file(file) or file == pool_threads.__file__:
                 return True
     return False

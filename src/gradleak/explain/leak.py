@@ -93,6 +93,8 @@ class HolderFacts:
     has_graph: bool = False
     is_chain: bool = False
     """One tensor whose history grows, and not a growing number of tensors."""
+    awaits_backward: bool = False
+    """Its graphs are whole, and the loop's steps are only module calls. So it may all be one forward pass."""
     backward_ran: bool = True
     """False if no backward at all was seen while it grew."""
     was_checked: bool = False

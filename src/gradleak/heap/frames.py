@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Container, Iterator, Mapping
+from concurrent.futures import thread as pool_threads
 from itertools import islice
 from types import CodeType, CoroutineType, FrameType
 from typing import Any
@@ -96,6 +97,16 @@ def other_threads_frames() -> list[FrameType]:
     # This function's own frame would close a cycle through its variable.
     frames.pop(threading.get_ident(), None)
     return list(frames.values())
+
+
+def has_other_working_threads() -> bool:
+    """Whether another thread runs the user's code, or waits in a pool to do so."""
+    for innermost in other_threads_frames():
+        for frame in frames_from(innermost):
+            file = frame.f_code.co_filename
+            if not is_library_file(file) or file == pool_threads.__file__:
+                return True
+    return False
 
 
 def running_frames() -> list[FrameType]:

@@ -101,6 +101,10 @@ def is_listed(kind: type) -> bool:
     return bool(flags & _HEAP_TYPE and flags & _HAS_GC)
 
 
+def takes_weak_references(obj: object) -> bool:
+    return bool(_type_field["__weakrefoffset__"].__get__(type(obj)))
+
+
 def module_of(kind: type) -> str:
     module = _type_field["__module__"].__get__(kind)
     return module if type(module) is str else ""

@@ -77,7 +77,7 @@ class Size:
 class Holding:
     """What one holder was seen to hold."""
 
-    __slots__ = ("is_partial", "items", "model", "newest", "per_item", "size", "tensors")
+    __slots__ = ("is_partial", "is_tree", "items", "model", "newest", "per_item", "size", "tensors")
 
     def __init__(self) -> None:
         self.size = Size()
@@ -91,6 +91,8 @@ class Holding:
         """Set where the size was estimated from a sample of the items."""
         self.is_partial = False
         """Whether the size is a lower bound."""
+        self.is_tree = False
+        """Whether it is a node of a tree or a linked list, in which no container stands for the whole."""
 
 
 class Sizer:
@@ -158,12 +160,12 @@ class Sizer:
         share = max(_LEAST_PER_HOLDER, min(_MOST_PER_HOLDER, MOST_OBJECTS // 2 >> large.bit_length()))
         for obj, holding in holders:
             del self.seen[id(obj)]
-            self._add_all(
-                [obj], holding, holding.size, _MOST_PER_HOLDER if self._every_graph else share, outermost=True
-            )
+            allowance = _MOST_PER_HOLDER if self._every_graph else share
+            self._add_all([obj], holding, holding.size, allowance, outermost=not holding.is_tree)
 
     def _add_all(self, stack: list[Any], holding: Holding, size: Size, allowance: int, outermost: bool = False) -> None:
         end = self.visited + allowance
+        heaviest = -1.0
         while stack:
             if self.visited >= end or self.is_exhausted:
                 holding.is_partial = True
@@ -185,8 +187,11 @@ class Sizer:
                 continue
             count = objects.length(obj, shape)
             if count > 8 and (outermost or count > SAMPLED_ITEMS):
+                bytes_before = size.bytes
                 per_item = self._add_sample(obj, shape, holding, size, (end - self.visited) * 3 // 4)
-                if outermost and count > holding.items:
+                # The longest container may be mere bookkeeping, such as a table's list of weak references.
+                if outermost and size.bytes - bytes_before > heaviest:
+                    heaviest = size.bytes - bytes_before
                     holding.items, holding.per_item = count, per_item
                     holding.newest = objects.newest_item(obj, shape)
             else:

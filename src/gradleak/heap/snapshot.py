@@ -222,8 +222,12 @@ class Snapshot:
     def _is_one_holder(self, place: Place, shape: Shape) -> bool:
         if id(type(place.obj)) in SCALARS or place.depth >= _DEEPEST_PATH or len(self.places) >= _MOST_PLACES:
             return True
+        if shape.category is Category.OBJECT:
+            is_owned = self.is_owned(type(place.obj))
+            place.is_tree = is_owned and _is_inside_its_own_kind(place)
+            return place.is_tree or (shape.is_array_like and not is_owned)
         if shape.category is not Category.CONTAINER:
-            return shape.category is Category.OBJECT and shape.is_array_like and not self.is_owned(type(place.obj))
+            return False
         count = objects.length(place.obj, shape)
         if not _NAMED_LIBRARY_OBJECTS < count <= _NAMED_ITEMS:
             return count > _NAMED_ITEMS
@@ -277,6 +281,11 @@ def _without_scalars(edges: list[Edge], size: Size) -> list[Edge]:
         elif kind not in _EMPTIES or child:
             children.append(edge)
     return children
+
+
+def _is_inside_its_own_kind(place: Place) -> bool:
+    """The paths inside a tree or a linked list have no end, and move whenever it changes."""
+    return place.parent is not None and any(type(above.obj) is type(place.obj) for above in place.parent.ancestry())
 
 
 def _is_data(obj: object) -> bool:

@@ -96,7 +96,7 @@ def object_above_container(chain: Sequence[Any]) -> object:
     if max(lengths) < LONG_CONTAINER:
         return None
     for obj in reversed(chain[: lengths.index(max(lengths))]):
-        if shapes.of(obj).category is Category.OBJECT and type.__getattribute__(type(obj), "__weakrefoffset__"):
+        if shapes.of(obj).category is Category.OBJECT and objects.takes_weak_references(obj):
             return obj
     return None
 

@@ -82,6 +82,11 @@ def adding_lines(codes: Iterable[CodeType], name: str) -> list[Mention]:
     return [mention for mention in found if mention.words & _ADDS or any(map(_is_in_place, mention.words))]
 
 
+def may_store(mention: Mention) -> bool:
+    """False for a line that takes an item out, and adds none."""
+    return bool(mention.words & _ADDS) or mention.words.isdisjoint({*_EMPTIES, "get", "get_nowait"})
+
+
 def storing_line(codes: Collection[CodeType], name: str) -> Origin | None:
     found = [mention for mention in mentions(codes, name) if mention.code.co_name not in CONSTRUCTORS]
     # A reset assigns a constant or an empty container, and so names nothing but its target.

@@ -45,6 +45,8 @@ class Store:
     """For the line and its callers: their local variables that were tensors with a graph."""
     is_in_standard_library: bool = False
     """The line had just called Python's own library, such as `logging`, which builds no graph of its own."""
+    had_other_threads: bool = False
+    """Another thread was at work, and so may have made the store while this line ran."""
     lines_run: set[int] = field(default_factory=set)
     """Of the function that the line is in."""
     opened: str | None = None

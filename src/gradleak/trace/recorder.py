@@ -16,7 +16,7 @@ from gradleak import torch_private
 from gradleak.autograd.walk import SIZING_CAP, walk
 from gradleak.heap import objects
 from gradleak.heap.collector import all_tensors
-from gradleak.heap.frames import forget_locals, frames_from
+from gradleak.heap.frames import forget_locals, frames_from, has_other_working_threads
 from gradleak.heap.user_code import is_standard_file
 from gradleak.trace.lines import Line, Origin, users_line_above
 from gradleak.trace.probe import Gain, Probe
@@ -165,6 +165,7 @@ class Recorder:
         store.bytes += gain.bytes
         store.lines_run = self.trace.lines_run.setdefault(functions[0], set())
         store.is_in_standard_library = self._has_called_standard_library
+        store.had_other_threads = store.had_other_threads or has_other_working_threads()
         store.opened = store.opened or self._opened
         if is_first:
             self._note_what_is_stored(store, gain, stack)
