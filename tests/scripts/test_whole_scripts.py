@@ -29,6 +29,7 @@ LEAKS = {
     "deep_in_a_library": ("json.state.logs.by_name['outputs']", "no_grad"),
     "renewed_hooks": ("layer._forward_hooks", "remove_hook"),
     "search_tree": ("root.parent", "clear_or_trim"),
+    "trie": ("cache.root.children", "bound_cache"),
     "producer": ("frames.queue", "drain_queue"),
     "table": ("log", "detach_after_step"),
     "views": ("targets", "clear_or_bound"),
@@ -62,6 +63,12 @@ def test_a_corrected_or_healthy_script_is_quiet(name):
 def test_what_the_interpreter_is_gathering_is_no_leak(way):
     report = watched("healthy_comprehensions", way, "--fixed")
     assert (report.findings, report.steps > 0) == ([], True), str(report)
+
+
+def test_large_results_that_outlive_their_loop_get_a_clause_and_no_all_clear():
+    report = watched("kept_results")
+    assert (report.findings, ["outputs" in clause for clause in report.unchecked]) == ([], [True]), str(report)
+    assert watched("healthy_predictions").unchecked == ()
 
 
 def test_a_comprehension_is_mended_at_its_item():

@@ -182,7 +182,7 @@ def _about_holder(leak: Leak, unit: str) -> Iterator[str]:
     if holder.captured_by:
         yield f"That is the variable {holder.variable} of the function {holder.captured_by}."
     if holder.root_type:
-        yield f"It is in a {holder.root_type}."
+        yield f"It is in an object of class {holder.root_type}."
     if holder.keeps_alive:
         yield f"Each item keeps a {holder.keeps_alive} alive."
     if holder.other_paths:

@@ -89,6 +89,7 @@ class Snapshot:
         self._library_internals: deque[Place] = deque()
         self._unnamed: list[tuple[object, Place]] = []
         self._roots: dict[int, Place] = {}
+        self._nodes: list[tuple[str, object, object]] = []
         self._owned: dict[int, bool] = {}
         self._classes: list[type] = []
         self._globals: list[dict[str, Any]] = []
@@ -120,6 +121,10 @@ class Snapshot:
         # Another thread is somewhere else each time, and its variables would take the paths of lasting objects.
         self._add_variables(function for function in roots.running if function.is_other_thread)
         self._drain_users_objects()
+        # So is a variable that walks a tree, which would take a different branch away from that tree each time.
+        for path, node, scope in self._nodes:
+            self._add_root(path, node, self._queue, scope)
+            self._drain_users_objects()
 
         for name, obj in (*roots.library.items(), *roots.unnamed.items()):
             self._add_root(name, obj, last)
@@ -138,8 +143,27 @@ class Snapshot:
     def _add_variables(self, functions: Iterable[Running]) -> None:
         for function in functions:
             for name, obj in function.variables.items():
-                path = f"{function.code.co_name}().{name}" if name in self.places else name
-                self._add_root(path, obj, self._queue, function.code)
+                is_taken = name in self.places or any(name == path for path, _, _ in self._nodes)
+                self._add_variable(f"{function.code.co_name}().{name}" if is_taken else name, obj, function.code)
+
+    def _add_variable(self, path: str, obj: object, scope: object) -> None:
+        shape = self.sizer.shapes.of(obj)
+        items = [item for _, item in objects.newest_items(obj, shape, 2)] if shape.container else [obj]
+        if any(map(self._is_node, items)):
+            self._nodes.append((path, obj, scope))
+        else:
+            self._add_root(path, obj, self._queue, scope)
+
+    def _is_node(self, obj: object) -> bool:
+        """Whether it is of a class of the user's, and has another of that class in an attribute or its container."""
+        shapes = self.sizer.shapes
+        if id(type(obj)) in SCALARS or shapes.of(obj).category is not Category.OBJECT or not self.is_owned(type(obj)):
+            return False
+        for _, _, value in objects.edges(obj, shapes.of(obj)):
+            inner = objects.newest_item(value, shapes.of(value)) if shapes.of(value).container else value
+            if type(inner) is type(obj):
+                return True
+        return False
 
     def _add_root(self, path: str, obj: object, queue: deque[Place], scope: object = None) -> None:
         is_scalar = id(type(obj)) in SCALARS and not (scope and obj.__sizeof__() > _LONG_TEXT)
@@ -178,7 +202,7 @@ class Snapshot:
             elif objects.is_exactly(value, staticmethod, classmethod):
                 self._add_root(prefix + name, value.__func__, self._queue)
             elif type(value) is not types.ModuleType:
-                self._add_root(prefix + name, value, self._queue, scope)
+                self._add_variable(prefix + name, value, scope)
 
     def _meet(self, function: types.FunctionType) -> bool:
         """Whether the function is the user's. If so, its code is noted and its globals join the search."""

@@ -12,10 +12,11 @@ class Node:
 def best_child(root):
     for _ in range(10):
         node = Node(root)
+        path = [root, node]
         node.state = model(torch.randn(8, 64)).repeat(16, 1)
         node.children = [Node(node) for _ in range(8)]
         root.children.append(node)
-    return node
+    return path[-1]
 
 
 torch.set_grad_enabled(False)
