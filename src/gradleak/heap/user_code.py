@@ -41,9 +41,8 @@ def is_generated(path: str) -> bool:
 
 def is_library_file(path: str) -> bool:
     is_installed = "site-packages" in path or "dist-packages" in path
-    return (is_installed or is_generated(path) or path.startswith((_STANDARD_LIBRARY, _OWN))) and not path.startswith(
-        _DEMO
-    )
+    is_library = is_installed or is_generated(path) or path.startswith((_STANDARD_LIBRARY, _OWN))
+    return is_library and not path.startswith(_DEMO)
 
 
 def is_standard_file(path: str) -> bool:
