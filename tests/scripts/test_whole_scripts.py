@@ -30,6 +30,8 @@ LEAKS = {
     "renewed_hooks": ("layer._forward_hooks", "remove_hook"),
     "search_tree": ("root.parent", "clear_or_trim"),
     "trie": ("cache.root.children", "bound_cache"),
+    "closure": ("jobs", "bound_cache"),
+    "module_keys": ("activations", "release_models"),
     "producer": ("frames.queue", "drain_queue"),
     "table": ("log", "detach_after_step"),
     "views": ("targets", "clear_or_bound"),
@@ -41,6 +43,7 @@ LEAKS = {
 def watched(name, *arguments):
     result = run_python("-m", "gradleak", "run", "--on-leak", "stop", JOBS / f"{name}.py", *arguments)
     assert result.returncode == 0, result.stderr
+    assert "--fixed" not in arguments or "Fix:" not in result.stderr, result.stderr
     return Report.load("gradleak/report.json")
 
 

@@ -313,6 +313,11 @@ class BackwardDetector:
         """Those without `create_graph`. A backward with it is a part of some later loss's forward pass."""
         self._handles: list[RemovableHandle] = []
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any of those nodes is still alive."""
+        return any(handle.hooks_dict_ref() is not None for handle in self._handles)
+
     def put_on(self, tensor: Tensor) -> None:
         if tag_head(tensor) is not None and (node := torch_private.node_of(tensor)) is not None:
             self._handles.append(node.register_prehook(self._fire))

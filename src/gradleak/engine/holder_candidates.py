@@ -175,7 +175,9 @@ class HolderCandidates:
         pins_more = facts.pinned_bytes > _PINS_TOO_MUCH * facts.used_bytes
         if holder.has_graph or facts.model or pins_more or facts.owner not in _OWNERS_OF_RESULTS:
             return False
-        if type(place.root.scope) is types.CodeType and place.root.path != "self":
+        if type(place.root.scope) is types.CodeType:
+            if not snapshot.is_local(place):
+                return False
             return place.parent is not None or by_name.may_read(place.root.scope, str(place.name))
         if self._library.is_local(place.root.path):
             return True

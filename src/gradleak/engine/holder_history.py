@@ -212,9 +212,9 @@ class HolderHistory:
 
     def _take_samples(self, tensors: Sequence[Tensor], change: Size) -> None:
         self._gains_tensors = change.tensors > 0.5
-        ends = (tensors[0], tensors[len(tensors) // 2]) if self._gains_tensors and tensors else ()
         # torch.utils.swap_tensors, which Module.to() may use, refuses a parameter that has a weak reference.
-        self._samples = [weakref.ref(tensor) for tensor in ends if not issubclass(type(tensor), Parameter)]
+        plain = [tensor for tensor in tensors if not issubclass(type(tensor), Parameter)] if self._gains_tensors else []
+        self._samples = [weakref.ref(plain[0]), weakref.ref(plain[len(plain) // 2])] if plain else []
 
     def _has_shrunk(self, change: Size) -> bool:
         return change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN

@@ -91,7 +91,7 @@ class Ledger:
         )
 
     def _is_urgent(self, leak: Leak) -> bool:
-        if leak.is_confirmed or (leak.has_stopped and leak.holder.has_graph):
+        if leak.is_confirmed or (leak.has_stopped and leak.holder.has_graph and not leak.holder.awaits_backward):
             return True
         # Graphs that have met no backward yet may be waiting for one, as those of an unrolled simulation are.
         is_waiting = (leak.has_unused_graphs or leak.holder.awaits_backward) and self._progress.has_backward is None

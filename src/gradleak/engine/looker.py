@@ -121,7 +121,7 @@ class Looker:
             # What only the interpreter held was there when memory ran out. The error itself has freed it.
             leaks.update((leak.culprit, leak) for leak, _, _ in self._checks.ended if leak.holder.is_unnamed)
         self._note_ended()
-        wasted = {f"{culprit} wasted": leak for culprit, (leak, _) in self._wasted.items()}
+        wasted = {f"{culprit} wasted": self._as_it_waits(leak) for culprit, (leak, _) in self._wasted.items()}
         self._ledger.update("looks", {**wasted, **self._checks.leaks(), **leaks})
 
     def look_without_snapshot(self, look: Look) -> None:
@@ -191,6 +191,11 @@ class Looker:
                 self._wasted[leak.culprit] = replace(highest, has_stopped=True), graphs.get(leak.culprit, 0)
             elif was_listed and was_freed:
                 self._ledger.release(leak)
+
+    def _as_it_waits(self, leak: Leak) -> Leak:
+        """A holder may have handed its graphs on to one that a backward will use. Once they are freed, none can."""
+        awaits_backward = leak.holder.awaits_backward and self._holders.backward.is_waiting
+        return replace(leak, holder=replace(leak.holder, awaits_backward=awaits_backward))
 
     def _was_used(self, leak: Leak) -> bool:
         """Whether the backward that its graphs may have been waiting for has come."""

@@ -16,6 +16,12 @@ class Running(NamedTuple):
     variables: Mapping[str, object]
     is_other_thread: bool = False
 
+    def has_made(self, obj: object) -> bool:
+        """Whether one of its own variables has `obj`. An argument, or a variable of a closure, outlives the call."""
+        code = self.code
+        given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
+        return any(value is obj and name not in given for name, value in self.variables.items())
+
 
 @dataclass
 class Roots:

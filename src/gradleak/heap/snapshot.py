@@ -100,6 +100,11 @@ class Snapshot:
     def is_complete(self) -> bool:
         return not self.sizer.is_exhausted
 
+    def is_local(self, place: Place) -> bool:
+        """Whether its root is a variable that goes when some running function returns."""
+        root = place.root
+        return type(root.scope) is types.CodeType and any(running.has_made(root.obj) for running in self.roots.running)
+
     def _take(self, roots: Roots, is_light: bool) -> None:
         """An object with several paths gets the first, so the roots with the best and steadiest names come first."""
         for name, obj in (*roots.own.items(), *roots.gathered.items()):
