@@ -28,10 +28,12 @@ LEAKS = {
     "cycles": ("a Python reference cycle", "break_cycle"),
     "deep_in_a_library": ("json.state.logs.by_name['outputs']", "no_grad"),
     "renewed_hooks": ("layer._forward_hooks", "remove_hook"),
-    "search_tree": ("root.parent", "clear_or_trim"),
+    "search_tree": ("root", "clear_or_trim"),
     "trie": ("cache.root.children", "bound_cache"),
     "closure": ("jobs", "bound_cache"),
     "module_keys": ("activations", "release_models"),
+    "service": ("service.sessions", "bound_cache"),
+    "scored_pool": ("pool", "no_grad"),
     "producer": ("frames.queue", "drain_queue"),
     "table": ("log", "detach_after_step"),
     "views": ("targets", "clear_or_bound"),
@@ -68,10 +70,9 @@ def test_what_the_interpreter_is_gathering_is_no_leak(way):
     assert (report.findings, report.steps > 0) == ([], True), str(report)
 
 
-def test_large_results_that_outlive_their_loop_get_a_clause_and_no_all_clear():
-    report = watched("kept_results")
+def test_large_results_get_a_clause_and_no_all_clear():
+    report = watched("healthy_predictions")
     assert (report.findings, ["outputs" in clause for clause in report.unchecked]) == ([], [True]), str(report)
-    assert watched("healthy_predictions").unchecked == ()
 
 
 def test_a_comprehension_is_mended_at_its_item():

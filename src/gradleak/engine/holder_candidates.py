@@ -29,7 +29,7 @@ from gradleak.explain.owners import is_hook_registry
 from gradleak.heap import objects
 from gradleak.heap.libraries import LibraryRoots
 from gradleak.heap.objects import Link
-from gradleak.heap.snapshot import Snapshot
+from gradleak.heap.snapshot import Place, Snapshot
 from gradleak.heap.unnamed import is_plain_container
 from gradleak.oom.step.inventory import optimized_by
 from gradleak.options import Options
@@ -176,9 +176,7 @@ class HolderCandidates:
         if holder.has_graph or facts.model or pins_more or facts.owner not in _OWNERS_OF_RESULTS:
             return False
         if type(place.root.scope) is types.CodeType:
-            if not snapshot.is_local(place):
-                return False
-            return place.parent is not None or by_name.may_read(place.root.scope, str(place.name))
+            return snapshot.is_local(place) and _is_read_as_a_whole(place, facts.owner, snapshot)
         if self._library.is_local(place.root.path):
             return True
         if place.root.path in snapshot.roots.unnamed and is_plain_container(place.root.obj):
@@ -195,6 +193,15 @@ class HolderCandidates:
         if not all(by_name.may_read(code, name) for code in scripts if name in code.co_names):
             self._never_read.add(name)
         return name not in self._never_read
+
+
+def _is_read_as_a_whole(place: Place, owner: Owner, snapshot: Snapshot) -> bool:
+    """For what a function's variable leads to. An object's dict is a table that it looks things up in."""
+    if place.parent is None:
+        return by_name.may_read(place.scope, str(place.name))
+    if place.link is not Link.ATTRIBUTE or not snapshot.is_owned(type(place.parent.obj)):
+        return True
+    return owner is not Owner.MAPPING and any(by_name.may_read(code, place.key) for code in snapshot.code.values())
 
 
 def _heads(holder: Holder, snapshot: Snapshot) -> list[Tensor]:

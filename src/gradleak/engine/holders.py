@@ -242,6 +242,8 @@ def _culprit(places: Sequence[Place], snapshot: Snapshot) -> str:
     first = places[0]
     if first.root.path in snapshot.roots.gathered:
         return first.root.path
+    if first.is_tree:
+        return [above.path for above in first.ancestry() if type(above.obj) is type(first.obj)][-1]
     named = _named_place(first)
     if is_metric(named) or is_key_value_cache(named) or sum(_named_place(place) is named for place in places) > 1:
         return named.path

@@ -49,9 +49,16 @@ class Ledger:
 
     def small_growth(self) -> list[str]:
         """A clause for the largest growth that is no finding."""
-        left_out = [leak for leak in self.leaks() if not (self._is_a_finding(leak) or _is_harmless_result(leak))]
-        largest = sorted(left_out, key=lambda leak: leak.bytes_so_far)[-1:]
-        return [f"{leak.culprit} had grown by {units.size(leak.bytes_so_far)} and not stopped" for leak in largest]
+        left_out = [leak for leak in self.leaks() if not self._is_a_finding(leak)]
+        # Nothing proves that results are results, so large ones get no all-clear either.
+        left_out = [leak for leak in left_out if not leak.holder.is_result or leak.bytes_so_far >= LARGE_BYTES]
+        if not left_out:
+            return []
+        largest = max(left_out, key=lambda leak: leak.bytes_so_far)
+        size = units.size(largest.bytes_so_far)
+        if largest.holder.is_result:
+            return [f"{largest.culprit} had gathered {size}, which was taken for results"]
+        return [f"{largest.culprit} had grown by {size} and not stopped"]
 
     def update(self, source: str, current: Mapping[str, Leak]) -> None:
         before = self._by_source.get(source, {})
@@ -160,11 +167,6 @@ def _as_one(leaks: list[Leak]) -> Leak:
 def _is_large(leak: Leak, progress: Progress) -> bool:
     handles = max(leak.threads_per_step, leak.other_rates.get("file descriptors", 0.0))
     return leak.bytes_so_far >= LARGE_BYTES or handles * (progress.step - (leak.began_at or 0)) >= _MANY_HANDLES
-
-
-def _is_harmless_result(leak: Leak) -> bool:
-    """Results that are large, and that outlive their loop, cannot be told from a leak."""
-    return leak.holder.is_result and (leak.holder.ends_with_loop or leak.bytes_so_far < LARGE_BYTES)
 
 
 def _state(leak: Leak) -> tuple[str, bool, bool]:

@@ -164,10 +164,12 @@ def _is_filled_by_library(holder: Holder, snapshot: Snapshot, origin: Origin | N
 
 
 def _inner_names(holder: Holder, shapes: Shapes) -> list[str]:
-    """The part of the culprit that grows: a metric's state, or an attribute inside its items."""
+    """The part of the culprit that grows: a metric's state, a tree's branch, or an attribute inside its items."""
     place = holder.places[0]
-    if is_metric(holder.place) and place is not holder.place:
+    if (is_metric(holder.place) or place.is_tree) and place is not holder.place:
         return [place.path.removeprefix(f"{holder.culprit}.")]
+    if attribute := holder_lines.attribute_with_graph(holder, shapes):
+        return [attribute]
     if shapes.of(place.obj).container and not holder.gains_items and not holder.has_graph:
         for _, route in holder_lines.growing_parts(holder, place, shapes)[:1]:
             return [hop.key for hop in route if hop.link is Link.ATTRIBUTE][-1:]

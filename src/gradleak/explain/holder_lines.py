@@ -12,7 +12,8 @@ from gradleak import torch_private
 from gradleak.explain.holder import Holder
 from gradleak.heap import objects
 from gradleak.heap.objects import Category, Link, Shapes
-from gradleak.heap.reach import Route, objects_in
+from gradleak.heap.reach import Route, objects_in, tensors_in
+from gradleak.heap.sizes import SAMPLED_ITEMS
 from gradleak.heap.snapshot import Place, Snapshot
 from gradleak.trace import by_name
 from gradleak.trace.lines import Line, Origin, users_line_above
@@ -45,6 +46,18 @@ def growing_parts(holder: Holder, place: Place, shapes: Shapes) -> list[tuple[ob
         return graphs[-_MOST_INSIDE:]
     containers = [part for part in inside if shapes.of(part[0]).container]
     return sorted(containers, key=lambda part: -objects.length(part[0], shapes.of(part[0])))[:_MOST_INSIDE]
+
+
+def attribute_with_graph(holder: Holder, shapes: Shapes) -> str | None:
+    """For a container that stays as long as it was, while one item after another is given a graph."""
+    place = holder.places[0]
+    if not (holder.has_graph and shapes.of(place.obj).container) or holder.gains_items:
+        return None
+    for _, item in objects.newest_items(place.obj, shapes.of(place.obj), SAMPLED_ITEMS):
+        for tensor, route in tensors_in(item, shapes, lambda obj: shapes.of(obj).category is not Category.MODULE):
+            if torch_private.has_graph(tensor):
+                return next((hop.key for hop in reversed(route) if hop.link is Link.ATTRIBUTE), None)
+    return None
 
 
 def credible_stores(holder: Holder, stores: Sequence[Store]) -> list[Store]:
@@ -95,7 +108,8 @@ def _guess(holder: Holder, snapshot: Snapshot) -> Origin | None:
     if objects.is_lru_cache(place.obj) and (function := objects.plain_function(place.obj)):
         return Origin(Line(function.__code__.co_filename, function.__code__.co_firstlineno))
     nearest = code_near(holder, snapshot)
-    for name in _names_of(place):
+    attribute = attribute_with_graph(holder, snapshot.sizer.shapes)
+    for name in filter(None, (attribute, *_names_of(place))):
         for codes in (nearest, snapshot.code.values()):
             if origin := by_name.storing_line(codes, name):
                 return origin

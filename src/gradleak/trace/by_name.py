@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gradleak.trace.lines import Line, Origin
 
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
+_START_OF_CLASS_BODY = ("__name__", "__module__", "__qualname__")
 _ADDS = frozenset(
     {"append", "appendleft", "extend", "add", "insert", "update", "set", "setdefault", "put", "write", "[]="}
 )
@@ -78,7 +79,7 @@ def chosen(*choices: Sequence[Mention], is_exhaustive: bool = False) -> Origin |
 
 def adding_lines(codes: Iterable[CodeType], name: str) -> list[Mention]:
     """The lines outside constructors that use `name`, and add an item or write in place."""
-    found = [mention for mention in mentions(codes, name) if mention.code.co_name not in CONSTRUCTORS]
+    found = _outside_constructors(codes, name)
     return [mention for mention in found if mention.words & _ADDS or any(map(_is_in_place, mention.words))]
 
 
@@ -88,14 +89,14 @@ def may_store(mention: Mention) -> bool:
 
 
 def storing_line(codes: Collection[CodeType], name: str) -> Origin | None:
-    found = [mention for mention in mentions(codes, name) if mention.code.co_name not in CONSTRUCTORS]
+    found = _outside_constructors(codes, name)
     # A reset assigns a constant or an empty container, and so names nothing but its target.
     assigning = [mention for mention in found if name in mention.assigned and len(mention.words) > 2]
     return chosen(adding_lines(codes, name), assigning)
 
 
 def releasing_lines(codes: Iterable[CodeType], name: str) -> list[Mention]:
-    found = [mention for mention in mentions(codes, name) if mention.code.co_name not in CONSTRUCTORS]
+    found = _outside_constructors(codes, name)
     return [mention for mention in found if name in mention.assigned or mention.words & _EMPTIES]
 
 
@@ -123,6 +124,12 @@ def line_returning_a_value(code: CodeType) -> Line | None:
             found = Line(code.co_filename, number)
         before = step.opname
     return found
+
+
+def _outside_constructors(codes: Iterable[CodeType], name: str) -> list[Mention]:
+    """The body of a class, where a field gets its default, counts as one."""
+    found = (mention for mention in mentions(codes, name) if mention.code.co_name not in CONSTRUCTORS)
+    return [mention for mention in found if mention.code.co_names[:3] != _START_OF_CLASS_BODY]
 
 
 def _is_in_place(word: str) -> bool:
