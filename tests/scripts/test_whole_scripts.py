@@ -75,6 +75,16 @@ def test_large_results_get_a_clause_and_no_all_clear():
     assert (report.findings, ["outputs" in clause for clause in report.unchecked]) == ([], [True]), str(report)
 
 
+def test_graphs_that_autograd_grad_needs_do_not_get_no_grad():
+    finding = only(watched("second_order"))
+    assert (finding.culprit, finding.fix_id == "no_grad") == ("total", False), str(finding)
+
+
+def test_a_full_heap_of_graphs_is_not_called_released():
+    report = watched("full_heap")
+    assert (only(report).culprit, report.released) == ("heap", []), str(report)
+
+
 def test_a_comprehension_is_mended_at_its_item():
     assert only(watched("epoch")).fixed_source == "scores = [step().item() for _ in range(200)]  # <- here"
 

@@ -121,7 +121,7 @@ class HolderHistory:
 
         if self.rise and (self._has_let_go(change) or (self.has_graph and chain_died and not has_more_graphs)):
             # A full window lets go too, but only of as much as it takes in.
-            if change.graphs < -0.5 or self._has_shrunk(change) or (chain_died and self.is_chain):
+            if self._has_lost_graphs(change) or self._has_shrunk(change) or (chain_died and self.is_chain):
                 self.rise.ending = Ending.FREED
             self.release()
         elif self.rise and (self.has_graph or not graph_grew):
@@ -215,6 +215,12 @@ class HolderHistory:
         # torch.utils.swap_tensors, which Module.to() may use, refuses a parameter that has a weak reference.
         plain = [tensor for tensor in tensors if not issubclass(type(tensor), Parameter)] if self._gains_tensors else []
         self._samples = [weakref.ref(plain[0]), weakref.ref(plain[len(plain) // 2])] if plain else []
+
+    def _has_lost_graphs(self, change: Size) -> bool:
+        """A long container's count is an estimate, which wavers as a heap or a pool moves its items about."""
+        has_kept_samples = any(sample() is not None for sample in self._samples)
+        gained = self._first.graphs + self._later.graphs
+        return change.graphs < -max(0.5, _SHARE_THAT_RELEASES * gained if has_kept_samples else 0)
 
     def _has_shrunk(self, change: Size) -> bool:
         return change.bytes < -_SHARE_THAT_RELEASES * (self._first.bytes + self._later.bytes) - _LEAST_GAIN

@@ -127,8 +127,7 @@ class Unreachable:
         """In an evaluation, the graphs that `sum()` is adding up need no backward, or are all waiting for one."""
         if leak.cause is not Cause.HELD_BY_C or leak.kind != "retained_graph" or look.progress.phase == "training":
             return leak
-        trace = self._tracing.trace_of_new_tensors()
-        if self._backward.has_fired or (trace and trace.backwards):
+        if self._backward.has_fired or self._tracing.has_seen_backward:
             return None if look.progress.is_beside_training else leak
         if (tensor := group.sample[0]()) is not None and look.progress.has_backward is None:
             self._backward.put_on(tensor)

@@ -35,6 +35,8 @@ class Tracing:
         self._is_paused = False
         self.model_call: Line | None = None
         """As in a Trace, from the last one that saw such a call."""
+        self.has_seen_backward = False
+        """In a step of any trace, even one that is still waiting for a store."""
 
     @property
     def is_running(self) -> bool:
@@ -102,6 +104,7 @@ class Tracing:
             return self.native.is_recording and self.native.step_ended()
         if not recorder.tracer.is_stopped:
             recorder.step_ended()
+            self.has_seen_backward |= recorder.trace.backwards > 0
             if recorder.trace.steps < min(self._steps_needed(recorder.trace), self._longest):
                 return False
         self.stop()
