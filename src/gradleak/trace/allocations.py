@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections import Counter
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ def allocating_line(survivors: Iterable[Allocation], rate: float) -> Origin | No
         return None
     line = min(fitting, key=lambda line: abs(totals[line] - rate))
     # The lines that wait for the whole run to end say nothing about the step.
-    waiting = {Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None)}
+    waiting = {Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(inspect.currentframe())}
     callers = tuple(caller for caller in by_line[line].most_common(1)[0][0] if caller not in waiting)
-    return Origin(line, callers, is_certain=len(fitting) == 1)
+    # Such a line also stands for all that the framework allocates, so its size may fit by chance.
+    return Origin(line, callers, is_certain=len(fitting) == 1 and line not in waiting)
