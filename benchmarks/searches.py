@@ -83,7 +83,9 @@ def looks_of(leak):
 
     with mock.patch.object(Engine, "_look", timed), gradleak.Watcher() as watcher:
         leak(step)
-    assert watcher.report.findings, leak.__name__
+    culprits = [finding.culprit for finding in watcher.report.findings]
+    assert culprits, leak.__name__
+    assert leak is not in_a_variable or culprits == ["kept"], culprits
     vars(statistics).pop("state", None)
     gc.collect()
     return times
