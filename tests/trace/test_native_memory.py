@@ -139,6 +139,24 @@ def test_an_array_whose_reference_count_is_leaked():
     assert search(step, SIZE).origin.line.text == "array = np.empty(SIZE // 8)"
 
 
+@pytest.mark.parametrize("is_named_again", [False, True])
+def test_a_copy_that_lives_until_the_next_step_leaves_no_doubt(libc, is_named_again):
+    def convert():
+        libc.malloc(SIZE)
+        result = np.ones(SIZE // 8)
+        return [result]
+
+    def step(_):
+        batch[:] = convert()
+        if is_named_again:
+            array = batch.pop()
+            del array
+
+    batch = []
+    found = search(step, SIZE)
+    assert (found.origin.line.text, found.origin.is_certain, found.other) == ("libc.malloc(SIZE)", True, None)
+
+
 def test_steps_that_keep_nothing_get_no_line(libc):
     assert search(lambda _: libc.free(libc.malloc(SIZE)), SIZE) is None
 
@@ -172,6 +190,16 @@ def test_memray_sees_a_leak_in_another_thread():
 
     origin = search(step, SIZE).origin
     assert (origin.line.text.startswith("database.execute("), origin.is_certain) == (True, True)
+
+
+def test_memray_takes_no_single_block_for_a_leak():
+    pytest.importorskip("memray")
+    recording = memray_lines.MemrayRecording()
+    try:
+        block = bytes(10 * SIZE)
+        assert recording.line(rate=len(block) / 10, steps=10) is None
+    finally:
+        recording.close()
 
 
 @pytest.mark.parametrize(("sizes", "is_advised"), [((64, 64, 20), False), ((64, 48, 20), True)])

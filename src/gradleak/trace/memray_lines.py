@@ -42,7 +42,9 @@ class MemrayRecording:
 
         self._stop()
         with memray.FileReader(self._file) as reader:
-            records = sorted(reader.get_leaked_allocation_records(), key=lambda record: -record.size)
+            # A leak recurs. A single block, such as a new arena for Python's objects, may fit the rate by chance.
+            records = [record for record in reader.get_leaked_allocation_records() if record.n_allocations > 1]
+            records.sort(key=lambda record: -record.size)
             survivors = []
             for record in records[:_MOST_RECORDS]:
                 stack = [Line(file, number) for _, file, number in record.stack_trace(_MOST_FRAMES)]

@@ -6,6 +6,7 @@ import io
 import threading
 import weakref
 from collections import defaultdict
+from functools import partial
 from types import FrameType
 from typing import Callable, NamedTuple
 
@@ -50,6 +51,10 @@ class HeapRecorder:
         """For each that was seen: the bytes that were put down to it, and whether it has been freed."""
         self._buffers: dict[int, _Buffer] = {}
         """By identity, the arrays and strings that the running functions' variables hold."""
+        self._escaped: dict[int, _Buffer] = {}
+        """Likewise, the arrays that have outlived their variables."""
+        self._freed: dict[int, object] = {}
+        """Those of them that have died since the last line."""
         self._seconds = defaultdict[int, float](float)
         """What the readings have cost, by step."""
         self._quickest = float("inf")
@@ -61,6 +66,7 @@ class HeapRecorder:
     def resume(self) -> None:
         """What was allocated while it was paused counts for no line."""
         self._tensors_change(0)
+        self._credit_freed_arrays()
         self._heap = self._read_heap() or 0
         self._next_node = torch_private.next_sequence_number()
         self.tracer.resume()
@@ -78,6 +84,7 @@ class HeapRecorder:
     def close(self) -> None:
         self.tracer.stop()
         self._storages = {}
+        self._escaped = {}
         forget_locals()
 
     def line_began(self, frame: FrameType) -> None:
@@ -128,21 +135,40 @@ class HeapRecorder:
 
     def _buffers_change(self, frame: FrameType | None) -> int:
         """The bytes of the buffers that the variables have gained, less those that they have lost."""
-        before, self._buffers = self._buffers, {}
-        for running, _ in self.tracer.stack(frame):
-            for value in list(running.f_locals.values()):
-                if is_exactly(value, *_BUFFERS) and value.__sizeof__() > _LEAST_BYTES:
-                    made_at = before[id(value)].made_at if id(value) in before else self.tracer.lines(frame)
-                    array = weakref.ref(value) if type(value) is np.ndarray else None
-                    self._buffers[id(value)] = _Buffer(value.__sizeof__(), made_at, array)
-        change = sum(buffer.bytes for buffer in self._buffers.values())
+        values = [value for running, _ in self.tracer.stack(frame) for value in list(running.f_locals.values())]
+        before = self._buffers
+        change = -sum(buffer.bytes for buffer in before.values()) - self._credit_freed_arrays()
+        self._buffers = {}
+        for value in values:
+            if not is_exactly(value, *_BUFFERS) or value.__sizeof__() <= _LEAST_BYTES:
+                continue
+            identity = id(value)
+            if identity in self._escaped:
+                change -= self._credit(identity)
+            made_at = before[identity].made_at if identity in before else self.tracer.lines(frame)
+            array = weakref.ref(value) if type(value) is np.ndarray else None
+            self._buffers[identity] = _Buffer(value.__sizeof__(), made_at, array)
         for identity, buffer in before.items():
-            if identity not in self._buffers and buffer.array and buffer.array() is not None:
-                # It has outlived its variable, so it counts for the line that made it.
+            if identity not in self._buffers and buffer.array and (survivor := buffer.array()) is not None:
+                # It has outlived its variable, so it counts for the line that made it, for as long as it lives.
                 self.changes.add(buffer.made_at, buffer.bytes, is_doubtful=False)
-            else:
-                change -= buffer.bytes
-        return change
+                reference = weakref.ref(survivor, partial(self._freed.__setitem__, identity))
+                self._escaped[identity] = buffer._replace(array=reference)
+                change += buffer.bytes
+        return change + sum(buffer.bytes for buffer in self._buffers.values())
+
+    def _credit_freed_arrays(self) -> int:
+        freed = 0
+        while self._freed:
+            identity, _ = self._freed.popitem()
+            freed += self._credit(identity)
+        return freed
+
+    def _credit(self, identity: int) -> int:
+        """Takes an array that outlived its variable off the line that made it, and returns its bytes."""
+        buffer = self._escaped.pop(identity)
+        self.changes.add(buffer.made_at, -buffer.bytes, is_doubtful=False)
+        return buffer.bytes
 
     def _tensors_change(self, room: int) -> int:
         """The bytes of the storages that are new, less those that have died. A new one must fit in `room`."""
