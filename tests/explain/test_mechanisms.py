@@ -40,7 +40,7 @@ from torchmetrics import AUROC, Metric
 from gradleak import Report, session, torch_private
 from gradleak.clock import Clock
 from gradleak.detect.trends import Trends
-from gradleak.engine import unreachable
+from gradleak.engine import backward_search
 from gradleak.heap import referrers
 from gradleak.heap.sizes import BYTES_PER_TENSOR
 
@@ -279,13 +279,13 @@ def on_a_large_heap(monkeypatch, passes_in_a_look):
     now, expand = [0.0], referrers.Search.expand
 
     def slowly(search):
-        now[0] += unreachable._WHOLE_SECONDS / (passes_in_a_look + 0.5)
+        now[0] += backward_search._WHOLE_SECONDS / (passes_in_a_look + 0.5)
         expand(search)
 
     monkeypatch.setattr(referrers.Search, "expand", slowly)
-    for module in (referrers, unreachable):
+    for module in (referrers, backward_search):
         monkeypatch.setattr(module, "time", SimpleNamespace(thread_time=lambda: now[0]))
-    monkeypatch.setattr(unreachable, "_SHARED_SECONDS", 0.0)
+    monkeypatch.setattr(backward_search, "_SHARED_SECONDS", 0.0)
 
 
 @pytest.mark.parametrize(("passes", "culprit"), [(10, "torch.plugin.stash['a']['b'].kept"), (3, "<Drawer>.kept")])

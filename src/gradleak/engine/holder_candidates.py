@@ -101,11 +101,7 @@ class HolderCandidates:
             steps_to_full=_steps_to_full(holder, snapshot),
             is_wasteful=_is_wasteful(holder, snapshot),
             watch=partial(self._watch, holder, snapshot),
-            evidence=(
-                self._tracing.trace_of(holder.key) is not None,
-                self._tracing.model_call,
-                self.backward.has_fired or self._tracing.has_seen_backward,
-            ),
+            evidence=(self._tracing.trace_of(holder.key) is not None, self._tracing.model_call, look.has_seen_backward),
             other_rates={DESCRIPTORS: rate.descriptors, SHARED_MEMORY: rate.shared_bytes},
         )
 
@@ -145,7 +141,7 @@ class HolderCandidates:
         elif cost and cost.hides_tensors:
             cost = max(cost, self._cost_by_measures(cost, holder, snapshot), key=lambda cost: cost.bytes)
         leak = holder_leak(holder, cost, snapshot, trace)
-        had_backward = look.progress.has_backward or self.backward.has_fired or self._tracing.has_seen_backward
+        had_backward = look.progress.has_backward or look.has_seen_backward
         # A loop that only calls `step` shows its backward to a trace alone.
         is_unknown = trace is None and look.progress.phase == "training"
         counts_module_calls = look.progress.has_backward is None and look.progress.phase != "training"

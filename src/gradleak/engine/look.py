@@ -16,6 +16,8 @@ from gradleak.explain.leak import Leak
 
 # Growth of this size is reported without waiting for `patience`, and gets a whole diagnosis at the run's end.
 LARGE_BYTES = 32 * 1024**2
+# Candidates that account for less of a measure than this leave room for a second cause as large as they are.
+MOST_OF_IT = 0.6
 # Small tensors between large ones can make resident memory grow this many times faster than they do.
 _MOST_FRAGMENTATION = 400
 
@@ -29,6 +31,8 @@ class Look:
     """Too short for a trend, perhaps. It is a reason to search, and never a finding by itself."""
     functions_seen: frozenset[str] = frozenset()
     has_function_cycles: bool = False
+    has_seen_backward: bool = False
+    """Whether one has passed through a graph that was kept, or has run in a traced step."""
     sees_gpu_tensors: bool = True
     """False under a pluggable allocator, whose tensors show only as memory outside torch's own."""
     pressure: Pressure | None = None

@@ -54,6 +54,7 @@ class Looker:
         self._options = options
         self._loop = loop
         self._trends = trends
+        self._tracing = tracing
         self._ledger = ledger
         modules = loop.roots().modules
         self._user_code = UserCode(modules)
@@ -102,6 +103,7 @@ class Looker:
         return Snapshot(roots, self._user_code)
 
     def look(self, look: Look) -> None:
+        look.has_seen_backward = self._holders.backward.has_fired or self._tracing.has_seen_backward
         self._report_garbage(look)
         snapshot = self._snapshot_for(look)
         self._library.keep_unnamed(snapshot.places)

@@ -3,51 +3,30 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from gradleak.autograd.timeline import Timeline
 from gradleak.autograd.walk import BackwardDetector
 from gradleak.detect.rise import Ending, Interval, Rise
 from gradleak.detect.trends import MEASURES, Trends
-from gradleak.engine.look import LARGE_BYTES, Candidate, Look
-from gradleak.engine.tensor_groups import Sorter, TensorGroup, start_of_search
-from gradleak.explain.cpp_holders import Evidence, cycle_through_cpp, torch_as_holder
-from gradleak.explain.held_by_c import held_by_c
+from gradleak.engine.backward_search import BackwardSearch
+from gradleak.engine.look import LARGE_BYTES, MOST_OF_IT, Candidate, Look
+from gradleak.engine.tensor_groups import Sorter, TensorGroup
 from gradleak.explain.leak import CYCLES_THROUGH_CPP, Cause, HolderFacts, Leak, MeasureFacts
-from gradleak.explain.python_cycles import python_cycle_leak
-from gradleak.heap.frames import running_functions
-from gradleak.heap.libraries import Global, LibraryRoots, Local, global_at
-from gradleak.heap.referrers import find_referrers
-from gradleak.heap.sizes import Size, estimate
+from gradleak.heap.libraries import LibraryRoots
+from gradleak.heap.sizes import Size
 from gradleak.heap.snapshot import Snapshot
-from gradleak.heap.unnamed import (
-    LONG_CONTAINER,
-    ListLengths,
-    Unnamed,
-    can_be_found_again,
-    object_above_container,
-    owner_in,
-    unnamed,
-)
 from gradleak.report.finding import HOST
 from gradleak.trace.tracing import Tracing
 
 # Batches in flight come and go by a few tensors.
 _LEAST_TENSORS = 2
 _LEAST_BYTES = 256 * 1024
-# A pass over the heap takes 0.08 s beside 5 million objects. A backward search gets what the other searches of a look
-# have left of the first figure. If that is too little, it gets the next look to itself.
-_SHARED_SECONDS = 0.3
-_WHOLE_SECONDS = 0.42
 # A graph holds leaves, and plain tensors that it has saved. It hangs from a tensor of any other sort.
 _LAST_SORTS = {"graph": 1, "leaf": 2, "plain": 3}
-# Candidates that account for less of a measure than this leave room for a second cause as large as they are.
-_MOST_OF_IT = 0.6
-# Their sizes are estimates, so more than this leaves no room for any.
+# Candidates' sizes are estimates, so those that account for more of a measure than this leave no room for another.
 _ALL_OF_IT = 0.97
 # A search takes a tenth of a second, and the interpreter's own warm-up is not worth one.
 _SEARCHED_SHARE = 0.4
@@ -69,7 +48,6 @@ class Unreachable:
         self.is_busy = False
         """Whether the last search left something for the next to follow up."""
         self._patience = patience
-        self._timeline = timeline
         self._trends = trends
         self._tracing = tracing
         self._library = library
@@ -80,12 +58,7 @@ class Unreachable:
         self._libraries_due = 0.0
         self._searched_at: list[int] = []
         self._sorter = Sorter()
-        self._lists = ListLengths()
-        self._has_found_root = False
-        self._deadline = 0.0
-        self._is_search_put_off = False
-        """Whether the last look ran out of time, so that this one is kept free for the backward search."""
-        self._has_whole_look = False
+        self._referrers = BackwardSearch(timeline, tracing, library)
 
     @property
     def has_growing_tensors(self) -> bool:
@@ -100,11 +73,9 @@ class Unreachable:
 
     def observe(self, snapshot: Snapshot, look: Look, known: Sequence[Candidate]) -> list[Candidate]:
         share = _share_explained(look, known)
-        is_unexplained = share < _MOST_OF_IT or self._has_unexplained_counts(look, known)
-        self._has_found_root = False
-        self._has_whole_look, self._is_search_put_off = self._is_search_put_off, False
-        self._deadline = time.thread_time() + (_WHOLE_SECONDS if self._has_whole_look else _SHARED_SECONDS)
-        if not (look.progress.ended or self._has_whole_look):
+        is_unexplained = share < MOST_OF_IT or self._has_unexplained_counts(look, known)
+        self._referrers.look_started()
+        if not (look.progress.ended or self._referrers.has_whole_look):
             self._search(snapshot, look, known, is_unexplained, may_hide_more=share < _ALL_OF_IT)
         candidates: dict[str, Candidate] = {}
         is_open = is_unexplained and not look.has_function_cycles
@@ -114,12 +85,14 @@ class Unreachable:
                 continue
             if any(candidate.has_graph for candidate in known):
                 group.size_beside_graphs = group.size.bytes
-            self._find_cause(sort, group, snapshot, look, is_alone=is_open and not (candidates or self._has_found_root))
+            is_alone = is_open and not (candidates or self._referrers.has_found_root)
+            self._referrers.find_cause(sort, group, snapshot, look, is_alone)
             # The later sorts may hang from this one, and a search from them would only lead to C++.
             is_open &= not group.attempt.is_unfinished
             leak = self._with_backward(group.leak, group, look) if group.leak else None
             if leak and leak.culprit not in candidates and _is_its_own(group, look, bool(candidates)):
                 candidates[leak.culprit] = _candidate(group, leak, self._rate_with_others(group))
+        self.is_busy |= self._referrers.has_found_root or self._referrers.is_put_off
         look.is_following |= self.is_busy
         return list(candidates.values())
 
@@ -127,7 +100,7 @@ class Unreachable:
         """In an evaluation, the graphs that `sum()` is adding up need no backward, or are all waiting for one."""
         if leak.cause is not Cause.HELD_BY_C or leak.kind != "retained_graph" or look.progress.phase == "training":
             return leak
-        if self._backward.has_fired or self._tracing.has_seen_backward:
+        if look.has_seen_backward:
             return None if look.progress.is_beside_training else leak
         if (tensor := group.sample[0]()) is not None and look.progress.has_backward is None:
             self._backward.put_on(tensor)
@@ -149,7 +122,7 @@ class Unreachable:
             return False
         tensors = look.rising.get("tensors")
         held = sum(candidate.tensor_rate for candidate in known)
-        return "stale_nodes" in look.rising or (tensors is not None and held < _MOST_OF_IT * tensors.rate)
+        return "stale_nodes" in look.rising or (tensors is not None and held < MOST_OF_IT * tensors.rate)
 
     def _outlasts_graph_holders(self, look: Look, known: Sequence[Candidate]) -> bool:
         """A holder of unknown size is taken to explain all growth. One that is cleared each epoch cannot."""
@@ -191,17 +164,8 @@ class Unreachable:
             self.is_busy |= self._library.follow_longer_containers() or is_first
             self._libraries_due = 0 if is_first else step + max(self._patience, step - self.growth_began)
             if is_unexplained:
-                self._follow_longer_lists(snapshot)
+                self._referrers.follow_longer_lists(snapshot)
         self._searched_at = [*self._searched_at[-3:], step]
-
-    def _follow_longer_lists(self, snapshot: Snapshot) -> None:
-        longer = self._lists.longer_without_referrer(snapshot.sizer.seen)
-        variables = _library_variables(dict(snapshot.sizer.seen)) if longer else {}
-        for found in longer:
-            if id(found) in variables:
-                self._follow(variables[id(found)])
-            elif can_be_found_again(found):
-                self._follow(unnamed(found))
 
     def _scan(self, snapshot: Snapshot, look: Look, is_unexplained: bool) -> None:
         before, self._groups = self._groups, self._sorter.groups_outside(snapshot)
@@ -242,78 +206,6 @@ class Unreachable:
             earlier = before.size.bytes / group.rise.rate
             group.rise.since = min(group.rise.since, max(self.growth_began, math.ceil(interval.start - earlier)))
 
-    def _find_cause(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look, is_alone: bool) -> None:
-        """It may search the whole heap, so it is tried again only with new evidence."""
-        assert group.rise is not None
-        attempt = group.attempt
-        is_held_by_c = group.leak is not None and group.leak.cause is Cause.HELD_BY_C
-        # Among a few tensors, the search may have started from the step's own input, or from what a graph has saved.
-        has_better_start = is_alone and is_held_by_c and len(group.sample) >= 2 * attempt.sample_size
-        if look.progress.ended or (attempt.evidence == self._known_of(group, is_alone) and not has_better_start):
-            return
-        leak = cycle_through_cpp(sort, self._evidence(group, snapshot, is_alone))
-        if leak is None and is_alone:
-            leak = self._search_backwards(sort, group, snapshot, look)
-            if attempt.is_unfinished and not (self._has_whole_look or look.is_post_mortem):
-                self._is_search_put_off = self.is_busy = True
-                return
-            attempt.sample_size = len(group.sample)
-            if is_held_by_c and (self._has_found_root or (leak and leak.cause is not Cause.HELD_BY_C)):
-                group.rise.ending = Ending.MERGED  # So the first answer does not stay behind as a finding.
-        group.leak = leak
-        attempt.evidence = self._known_of(group, is_alone)
-
-    def _known_of(self, group: TensorGroup, is_alone: bool) -> tuple[int, bool, bool]:
-        assert group.rise is not None
-        trace = self._tracing.trace_of_new_tensors()
-        is_measured = group.leak is not None and not group.leak.is_lower_bound
-        return id(trace), is_alone or group.leak is not None, is_measured or group.rise.is_young
-
-    def _evidence(self, group: TensorGroup, snapshot: Snapshot, is_alone: bool) -> Evidence:
-        tensors = [tensor for ref in group.sample[1:] if (tensor := ref()) is not None]
-        return Evidence(tensors, snapshot, self._timeline, self._tracing.trace_of_new_tensors(), is_alone)
-
-    def _search_backwards(self, sort: str, group: TensorGroup, snapshot: Snapshot, look: Look) -> Leak | None:
-        """A root that it reaches is followed from then on, and gets its finding as a holder."""
-        group.attempt.is_unfinished = False
-        if (start := start_of_search(group, snapshot, self._timeline)) is None:
-            return None
-        named = dict(snapshot.sizer.seen)
-        variables = _library_variables(named)
-        if id(start()) in variables:
-            self._follow(variables[id(start())])
-            return None
-        # After an error there is no next look, and no run to hold up.
-        seconds = _WHOLE_SECONDS if look.is_post_mortem else self._deadline - time.thread_time()
-        found = find_referrers([start()], named, seconds)
-        group.attempt.is_unfinished = bool(found.unfinished)
-        for chain in found.chains[:1]:
-            if id(chain[0]) not in snapshot.sizer.seen and (root := variables.get(id(chain[0])) or global_at(chain)):
-                self._follow(root)
-        if found.garbage:
-            return python_cycle_leak(found.garbage)
-        owner = None
-        if found.held_by_c:
-            owner = owner_in(max(found.held_by_c, key=len))
-        elif found.unfinished and self._has_whole_look:
-            # Even a whole look is too short to reach the root, so an object on the way stands for it.
-            owner = object_above_container(found.unfinished)
-        if owner is not None and _holds_most(owner, group) and self._follow(unnamed(owner)):
-            return None
-        if not found.held_by_c:
-            return None
-        evidence = self._evidence(group, snapshot, is_alone=True)
-        # What setup_context returns may be a tuple or a list around the tensor.
-        is_direct = len(found.held_by_c[0]) <= 2
-        return (is_direct and torch_as_holder(sort, evidence, look.functions_seen)) or held_by_c(sort, found, evidence)
-
-    def _follow(self, root: Global | Local | Unnamed) -> bool:
-        """Returns whether it is new. If so, the next look must show how much of the growth is its."""
-        is_new = self._library.follow(root)
-        self._has_found_root |= is_new
-        self.is_busy |= is_new
-        return is_new
-
 
 def _how_handed_back(group: TensorGroup, known: Sequence[Candidate]) -> Ending | None:
     """Of data that only the interpreter held, as it does while `tuple()` runs. None if it still may."""
@@ -326,14 +218,6 @@ def _how_handed_back(group: TensorGroup, known: Sequence[Candidate]) -> Ending |
         return Ending.FREED
     has_got_a_name = any(other.rise.is_young and 2 * other.rise.gained > group.rise.gained for other in known)
     return Ending.MERGED if has_got_a_name else None
-
-
-def _holds_most(owner: Any, group: TensorGroup) -> bool:
-    """One of many old models is an owner too, and to follow it would show nothing."""
-    held = estimate([owner], is_thorough=True)
-    # Its size leaves out the graphs behind its tensors.
-    has_many_graphs = group.size.graphs > 0 and held.graphs >= LONG_CONTAINER
-    return has_many_graphs or held.bytes >= _MOST_OF_IT * group.size.bytes
 
 
 def _share_explained(look: Look, known: Sequence[Candidate]) -> float:
@@ -380,14 +264,3 @@ def _candidate(group: TensorGroup, leak: Leak, rate: Size) -> Candidate:
         is_size_unknown=True,
         evidence=leak,
     )
-
-
-def _library_variables(named: dict[int, object]) -> dict[int, Local]:
-    """The variables of running library functions, by the identity of their values, which are added to `named`."""
-    found: dict[int, Local] = {}
-    for function in running_functions(with_libraries=True):
-        for name, value in function.variables.items():
-            if id(value) not in named:
-                named[id(value)] = value
-                found[id(value)] = Local(function.code, name)
-    return found
