@@ -39,6 +39,7 @@ LEAKS = {
     "views": ("targets", "clear_or_bound"),
     "summed_in_training": ("tensors held by a library", "find_cpp_owner"),
     "history": ("history", "clear_or_trim"),
+    "freed_at_exit": ("previews", "clear_or_bound"),
 }
 
 
@@ -73,6 +74,20 @@ def test_what_the_interpreter_is_gathering_is_no_leak(way):
 def test_large_results_get_a_clause_and_no_all_clear():
     report = watched("healthy_predictions")
     assert (report.findings, ["outputs" in clause for clause in report.unchecked]) == ([], [True]), str(report)
+
+
+def test_a_tuple_that_a_library_lengthens_is_named_and_is_no_leak():
+    pytest.importorskip("transformers")
+    report = watched("beam_scores")
+    assert (report.findings, [gone.culprit for gone in report.released]) == ([], ["_beam_search().all_scores"])
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="there the collector has no full collections to wait for")
+def test_garbage_that_waits_for_a_full_collection_is_no_native_leak():
+    report = watched("old_garbage")
+    assert (report.findings, ["garbage" in clause for clause in report.unchecked]) == ([], [True]), str(report)
+    result = run_python("-m", "gradleak", "run", "--max-growth", "100MiB", JOBS / "old_garbage.py")
+    assert only(Report.load("gradleak/report.json")).fix_id == "collect_garbage", result.stderr
 
 
 def test_graphs_that_autograd_grad_needs_do_not_get_no_grad():

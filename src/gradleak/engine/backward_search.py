@@ -33,6 +33,7 @@ from gradleak.trace.tracing import Tracing
 # have left of the first figure. If that is too little, it gets the next look to itself.
 _SHARED_SECONDS = 0.3
 _WHOLE_SECONDS = 0.42
+_LONGEST_TUPLE = 20_000
 
 
 class BackwardSearch:
@@ -68,7 +69,8 @@ class BackwardSearch:
         attempt = group.attempt
         is_held_by_c = group.leak is not None and group.leak.cause is Cause.HELD_BY_C
         # Among a few tensors, the search may have started from the step's own input, or from what a graph has saved.
-        has_better_start = is_alone and is_held_by_c and len(group.sample) >= 2 * attempt.sample_size
+        is_in_doubt = is_held_by_c or group.leak is None
+        has_better_start = is_alone and is_in_doubt and len(group.sample) >= 2 * attempt.sample_size
         if look.progress.ended or (attempt.evidence == self._known_of(group, is_alone) and not has_better_start):
             return
         leak = cycle_through_cpp(sort, self._evidence(group, snapshot, is_alone))
@@ -147,7 +149,18 @@ def _library_variables(named: dict[int, object]) -> dict[int, Local]:
     found: dict[int, Local] = {}
     for function in running_functions(with_libraries=True):
         for name, value in function.variables.items():
-            if id(value) not in named:
-                named[id(value)] = value
-                found[id(value)] = Local(function.code, name)
+            for part in _with_items(value):
+                if id(part) not in named:
+                    named[id(part)] = part
+                    found[id(part)] = Local(function.code, name)
     return found
+
+
+def _with_items(value: object) -> list[object]:
+    """A search passes through tuples without seeing them, so one that `+=` has made long is known by its items."""
+    parts = [value]
+    if type(value) is tuple and LONG_CONTAINER <= len(value) <= _LONGEST_TUPLE:
+        for part in parts:
+            if type(part) is tuple and len(parts) + len(part) <= 2 * _LONGEST_TUPLE:
+                parts += part
+    return parts

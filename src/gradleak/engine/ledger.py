@@ -121,6 +121,8 @@ class Ledger:
         """To gather results is what an evaluation is for, so there mere growth must be large, and no result."""
         if leak.is_urgent or leak.kind == "retained_graph":
             return True
+        if leak.measures.may_be_garbage:
+            return False  # The collector will come for it.
         if self._progress.phase in ("training", "call"):
             return not self._is_an_ensemble(leak)
         return _is_large(leak, self._progress) and not leak.holder.is_result and not self._progress.is_beside_training

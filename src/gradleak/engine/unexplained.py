@@ -12,6 +12,7 @@ from gradleak.engine.holders import Holders
 from gradleak.engine.look import Candidate, Look
 from gradleak.engine.unreachable import Unreachable
 from gradleak.explain.leak import Cause, Leak, MeasureFacts, at_lines
+from gradleak.heap.collector import full_collections, share_of_old_garbage
 from gradleak.heap.snapshot import Snapshot
 from gradleak.report.finding import HOST
 from gradleak.sensors.memory import Memory
@@ -22,6 +23,7 @@ from gradleak.trace.native import NativeSearch
 
 EXPLAINING_SHARE = 0.25
 _SLOWEST_SHARE = 0.3
+_MUCH_GARBAGE = 0.25
 _NATIVE_MEASURES = ("host_heap", "python", "anonymous")
 _CULPRITS = {
     "gpu_allocated": "GPU tensors held outside Python",
@@ -31,8 +33,9 @@ _CULPRITS = {
     "python": "Python objects held by a library",
 }
 _ON_HOST = "host memory with no holder"
+_GARBAGE = "garbage that waits for a full collection"
 # Which of these a finding gets depends on how far the search has come, so `ignore` takes any of them for all.
-_HOST_CULPRITS = (_ON_HOST, "native memory", "heap fragmentation", "native memory or heap fragmentation")
+_HOST_CULPRITS = (_ON_HOST, _GARBAGE, "native memory", "heap fragmentation", "native memory or heap fragmentation")
 
 
 class Unexplained:
@@ -54,10 +57,19 @@ class Unexplained:
         self._fastest: dict[str, Growth] = {}
         self._reported: set[str] = set()
         self._unknown_size_grew_at = 0
+        self._collections = full_collections()
+        self._collected_after = 0
+        """The last look before the last full collection."""
+        self._has_garbage = False
+        self._garbage_due = 0
 
     def observe(self, snapshot: Snapshot, look: Look, candidates: Sequence[Candidate]) -> list[Leak]:
         if any(candidate.is_size_unknown for candidate in candidates):
             self._unknown_size_grew_at = look.step
+        if (collections := full_collections()) != self._collections:
+            self._collections = collections
+            self._collected_after = look.interval.start
+            self._garbage_due = 0
         earlier, self._reported = self._reported, set()
         leaks = []
         for name, growth in look.rising_bytes().items():
@@ -99,10 +111,12 @@ class Unexplained:
             codes = list(snapshot.code.values()) if snapshot else []
             origin = by_name.chosen(by_name.mentions(codes, "profile"), by_name.mentions(codes, "PyTorchProfiler"))
             return replace(leak, cause=Cause.PROFILER, culprit="torch.profiler", **at_lines(origin))
+        if facts.may_be_garbage:
+            return replace(leak, culprit=_GARBAGE)
         if measure == "gpu_allocated":
             return replace(leak, **at_lines(self._line_in_gpu_history(growth.rate)))
         if measure in _NATIVE_MEASURES and (found := self._native.found):
-            if not facts.was_search_complete:
+            if not facts.was_search_complete or facts.has_growing_tensors:
                 return replace(leak, **at_lines(found.origin))  # What the line allocates may have a holder after all.
             return replace(
                 leak, cause=Cause.NATIVE_LINE, culprit="native memory", **at_lines(found.origin, found.other)
@@ -127,7 +141,19 @@ class Unexplained:
             batches_vary=self._trends.batches_vary(),
             was_searched=snapshot is not None,
             was_search_complete=snapshot is not None and snapshot.is_complete,
+            has_growing_tensors=self._unreachable.has_growing_tensors,
+            may_be_garbage=self._may_be_garbage(measure, growth, look),
         )
+
+    def _may_be_garbage(self, measure: str, growth: Growth, look: Look) -> bool:
+        """Beside torch's many objects a full collection is rare, and what closed figures keep looks like a leak."""
+        has_survived = growth.since < self._collected_after
+        if measure not in _NATIVE_MEASURES or "python" not in look.rising or has_survived:
+            return False
+        if look.step >= self._garbage_due:
+            self._has_garbage = share_of_old_garbage() >= _MUCH_GARBAGE
+            self._garbage_due = 2 * look.step
+        return self._has_garbage
 
     def _is_due(self, measure: str, growth: Growth, look: Look) -> bool:
         """Whether it is large and old enough, and has been searched for. Meanwhile its line is looked for."""

@@ -213,6 +213,11 @@ _WITHOUT_A_HOLDER = (
         "look for saved_tensors_hooks, in-place writes and extensions on branches that get no backward.",
         "Nodes of finished steps are piling up too.",
     ),
+    Fix(
+        "collect_garbage",
+        _cause(Cause.NO_HOLDER, lambda leak: leak.measures.may_be_garbage),
+        "call gc.collect() every so often, or make one such object, as a figure, and reuse it.",
+    ),
     Fix("use_tracemalloc", _measure("python"), "compare two tracemalloc snapshots to see which line allocates them."),
     Fix(
         "tune_malloc",

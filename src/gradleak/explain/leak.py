@@ -185,6 +185,10 @@ class MeasureFacts:
     batches_vary: bool = False
     was_searched: bool = True
     was_search_complete: bool = True
+    has_growing_tensors: bool = False
+    """Whether tensors pile up too, whose holder was not found."""
+    may_be_garbage: bool = False
+    """Whether Python's objects grow too, many of them are garbage, and no full collection has come since."""
     holders: tuple[str, ...] = ()
     """The types around one unreachable tensor, nearest first."""
     callback: str | None = None

@@ -113,18 +113,33 @@ def referrers(targets: list[object]) -> list[object]:
 
 def young_garbage() -> dict[int, object]:
     """By identity, the young objects that a collection would free. Call it with the collector paused."""
+    return _newest_garbage((1, 0))
+
+
+def share_of_old_garbage() -> float:
+    """Of the objects that last reached the oldest generation, those that only a full collection would free."""
+    return len(_newest_garbage((2,))) / _MOST_YOUNG_OBJECTS
+
+
+def full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
+def _newest_garbage(generations: Sequence[int]) -> dict[int, object]:
     listed: list[object] = []
     young: list[object] = []
+    calls = [partial(listed.extend, _lazily(gc.get_objects, [generation])) for generation in generations]
+    older = slice(-_MOST_YOUNG_OBJECTS)
     _call_at_once(
         [
-            partial(listed.extend, _lazily(gc.get_objects, [1])),
-            partial(listed.extend, _lazily(gc.get_objects, [0])),
+            *calls,
+            partial(listed.__delitem__, older),
             partial(young.extend, _by_type(listed, operator.is_not, tuple)),
             listed.clear,
         ]
     )
     # The listing has the objects that made it, and they refer to `young`. So that must end up empty.
-    found = [obj for obj in young[-_MOST_YOUNG_OBJECTS:] if obj is not young and not _is_long(obj)]
+    found = [obj for obj in young if obj is not young and not _is_long(obj)]
     young.clear()
     # A tuple that one of them refers to is finished, and so is safe to hold.
     found += {id(obj): obj for obj in gc.get_referents(*found) if type(obj) is tuple and not _is_long(obj)}.values()

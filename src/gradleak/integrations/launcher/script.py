@@ -6,9 +6,10 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Callable
 
@@ -163,6 +164,10 @@ class Script:
         if not self._has_exit_hook:
             # Unlike `atexit`, this also runs in a process that multiprocessing forked.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=_BEFORE_OTHER_FINALIZERS)
+            # Exit hooks run last in, first out, and a later one may free a leak, as pyplot's closes its figures.
+            # This is called just before them all. It refuses once the main thread has ended.
+            with suppress(RuntimeError):
+                vars(threading)["_register_atexit"](atexit.register, self._at_exit)
             self._has_exit_hook = True
         return ScriptRun(self._options, phase, self._process_started, self._loops)
 
