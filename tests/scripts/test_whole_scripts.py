@@ -39,6 +39,7 @@ LEAKS = {
     "views": ("targets", "clear_or_bound"),
     "summed_in_training": ("tensors held by a library", "find_cpp_owner"),
     "history": ("history", "clear_or_trim"),
+    "per_user": ("history", "bound_cache"),
     "freed_at_exit": ("previews", "clear_or_bound"),
 }
 
@@ -125,6 +126,10 @@ def test_a_comprehension_that_the_error_has_emptied_is_still_its_cause():
     run_python("-m", "gradleak", "run", JOBS / "too_many_results.py")
     report = Report.load("gradleak/report.json")
     assert (report.cause.facts["leak"]["finding"]["culprit"], report.released) == ("<unnamed list>", []), str(report)
+
+
+def test_a_table_whose_earlier_items_grow_gets_its_whole_rate():
+    assert only(watched("per_user")).bytes_per_step == pytest.approx(100 * 256 * 4, rel=0.25)
 
 
 def test_what_torchscript_has_saved_counts_in_the_rate():

@@ -43,6 +43,13 @@ class Refilling(NamedTuple):
     has_graph: bool
 
 
+class _Guess(NamedTuple):
+    """What the earlier items of a long dict gain."""
+
+    per_step: Size
+    until: int
+
+
 class Holders:
     """
     Args:
@@ -69,6 +76,7 @@ class Holders:
         self._records: Records | None = None
         self._added_to: dict[str, str] = {}
         self._histories: dict[str, HolderHistory] = {}
+        self._guesses: dict[str, _Guess] = {}
         self._totals: deque[tuple[int, Size]] = deque(maxlen=_MOST_TOTALS)
         self._last_release = (-1, 0.0)
 
@@ -78,6 +86,7 @@ class Holders:
         found = diff(baseline, self._records, snapshot, snapshot.roots.internals, self._added_to)
         self._added_to = found.added_to
         self._extrapolate(snapshot, interval, found)
+        self._add_inside_items(snapshot, interval, found)
         self._note_totals(interval.end, found)
         self._follow(snapshot, interval, found)
         self.has_unknown_chains = before is None and bool(snapshot.sizer.graph_tensors)
@@ -120,6 +129,20 @@ class Holders:
                 expected = history.per_step().times(interval.steps)
                 if 2 * self._kept(interval.start, interval.end) >= expected.bytes:
                     found.change[path] = expected
+
+    def _add_inside_items(self, snapshot: Snapshot, interval: Interval, found: Diff) -> None:
+        """A dict's first items may be its busiest, so they answer only for what the process has gained besides."""
+        # In a short interval none of those few may gain, so a guess stands for as long again as it took to make.
+        self._guesses = {path: guess for path, guess in self._guesses.items() if interval.end <= guess.until}
+        steps = max(1, interval.steps)
+        for path, gain in found.inside_items.items():
+            until = max(interval.end + steps, self._guesses[path].until if path in self._guesses else 0)
+            self._guesses[path] = _Guess(gain.times(1 / steps), until)
+        for path in self._guesses.keys() & snapshot.places.keys():
+            gain = self._guesses[path].per_step.times(steps)
+            unexplained = self._kept(interval.start, interval.end) - max(0.0, found.total().bytes)
+            if unexplained > 0 and snapshot.places[path].oldest:
+                found.change.setdefault(path, Size()).add(gain, min(1.0, unexplained / gain.bytes))
 
     def _note_totals(self, step: int, found: Diff) -> None:
         self._totals.append((step, found.total()))

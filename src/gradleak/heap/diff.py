@@ -21,6 +21,7 @@ class Record(NamedTuple):
     is_item: bool
     """Also true of numbered attributes, which `setattr` can add without end."""
     items: int
+    oldest: Mapping[int, Size] | None
 
 
 Records = Mapping[str, Record]
@@ -38,6 +39,8 @@ class Diff:
     """For each path that came as a part of some container's gain, that container. The next diff needs it."""
     merged: set[str]
     """The paths that are gone because their container has grown too long for its items to have any."""
+    inside_items: dict[str, Size]
+    """What the earlier items of a long dict may have gained. It is a rough guess, and is not a part of `change`."""
 
     def total(self) -> Size:
         total = Size()
@@ -50,7 +53,7 @@ def records_of(snapshot: Snapshot) -> Records:
     records = {}
     for path, place in snapshot.places.items():
         parent = place.parent.path if place.parent else None
-        records[path] = Record(place.size, parent, place.is_item or path[-1:].isdigit(), place.items)
+        records[path] = Record(place.size, parent, place.is_item or path[-1:].isdigit(), place.items, place.oldest)
     return records
 
 
@@ -80,7 +83,24 @@ def diff(
             change[path] = per_item.times(added)
     still_there = {path: holder for path, holder in added_to.items() if path in after}
     new = {path: holder for path, holder in holders.items() if holder != path}
-    return Diff(dict(change), dict(tensors), {**still_there, **new}, _merged(gone, before, after))
+    merged = _merged(gone, before, after)
+    return Diff(dict(change), dict(tensors), {**still_there, **new}, merged, _inside_items(before, after))
+
+
+def _inside_items(before: Records, after: Records) -> dict[str, Size]:
+    found = {}
+    for path, record in after.items():
+        earlier = before[path].oldest if record.oldest and path in before else None
+        if not (earlier and record.oldest):
+            continue
+        keys = earlier.keys() & record.oldest.keys()
+        gain = Size()
+        for key in keys:
+            gain.add(record.oldest[key])
+            gain.add(earlier[key], -1)
+        if gain.bytes > 0:
+            found[path] = gain.times(before[path].items / len(keys))
+    return found
 
 
 def _merged(gone: Mapping[str, str], before: Records, after: Records) -> set[str]:

@@ -347,6 +347,11 @@ def newest_item(obj: Any, shape: Shape) -> Any:
     return next((value for _, value in newest_items(obj, shape, 1)), None)
 
 
+def oldest_items(obj: Any, most: int) -> list[tuple[Any, Any]]:
+    """Of a dict, first first, and likewise copied in one call."""
+    return list(islice(dict.items(obj), most))
+
+
 def values_of(obj: Any, shape: Shape) -> list[Any]:
     """All items of a container, copied in one call into C."""
     return list(dict.values(obj) if shape.container is dict else shape.container.__iter__(obj))

@@ -20,6 +20,8 @@ from gradleak.heap.objects import SCALARS, Category, Shape, Shapes
 
 MOST_OBJECTS = 150_000
 SAMPLED_ITEMS = 256
+_OLDEST_ITEMS = 64
+_LEAST_ITEM_BYTES = 256
 _LEAST_PER_HOLDER, _MOST_PER_HOLDER = 64, 12_000
 # The Python object, the TensorImpl, the StorageImpl and the allocator's alignment.
 BYTES_PER_TENSOR = 512
@@ -77,7 +79,7 @@ class Size:
 class Holding:
     """What one holder was seen to hold."""
 
-    __slots__ = ("is_partial", "is_tree", "items", "model", "newest", "per_item", "size", "tensors")
+    __slots__ = ("is_partial", "is_tree", "items", "model", "newest", "oldest", "per_item", "size", "tensors")
 
     def __init__(self) -> None:
         self.size = Size()
@@ -89,6 +91,8 @@ class Holding:
         """The class of the first module that was met in it."""
         self.per_item: Size | None = None
         """Set where the size was estimated from a sample of the items."""
+        self.oldest: dict[int, Size] | None = None
+        """If it is a dict that was sampled: its first items, by their keys' identity."""
         self.is_partial = False
         """Whether the size is a lower bound."""
         self.is_tree = False
@@ -194,9 +198,21 @@ class Sizer:
                     heaviest = size.bytes - bytes_before
                     holding.items, holding.per_item = count, per_item
                     holding.newest = objects.newest_item(obj, shape)
+                    is_table = shape.container is dict and per_item and per_item.bytes >= _LEAST_ITEM_BYTES
+                    holding.oldest = self._measure_oldest(obj, allowance // 2) if is_table else None
             else:
                 for item in reversed(objects.newest_items(obj, shape, count)):
                     stack += item if shape.container is dict else item[1:]
+
+    def _measure_oldest(self, table: object, allowance: int) -> dict[int, Size]:
+        """The newest items do not show that the others grow, as each user's history does. These count in no total."""
+        sizes, end = {}, self.visited + allowance
+        for key, item in objects.oldest_items(table, _OLDEST_ITEMS):
+            if id(item) not in self.seen and self.visited < end:
+                scratch = Holding()
+                self._add_all([item], scratch, scratch.size, allowance // 16)
+                sizes[id(key)] = scratch.size
+        return sizes
 
     def _add_sample(self, obj: object, shape: Shape, holding: Holding, size: Size, allowance: int) -> Size | None:
         """Measure the newest items, and scale up. Returns the mean item if any were left out."""
