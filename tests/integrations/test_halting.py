@@ -135,6 +135,16 @@ def test_predictions_that_lightning_keeps_are_no_leak_but_count_against_the_budg
         trainer_for(monitor).predict(Evaluated(fixed=True), batches(200))
 
 
+def test_predictions_that_are_slices_are_to_be_cloned():
+    class Slices(Job):
+        def predict_step(self, batch, batch_idx):
+            return torch.ones(64, 1024)[0]
+
+    monitor = LeakMonitor(on_leak="warn", patience=20, max_growth="10MB")
+    trainer_for(monitor).predict(Slices(), batches(200))
+    assert only(monitor.report).fix_id == "clone_predictions"
+
+
 @pytest.mark.parametrize(("base", "verdict"), [(Hoarder, "Memory had been growing"), (Job, "one step was too large")])
 def test_an_out_of_memory_error_is_explained_and_goes_on_unchanged(base, verdict, caplog):
     raised = []

@@ -236,6 +236,12 @@ _WITHOUT_A_HOLDER = (
 
 _BY_OWNER = (
     Fix(
+        "clone_predictions",
+        _owner(Owner.PREDICTIONS, _is_view),
+        "return a clone() from predict_step, so that the large storage can go. Or pass return_predictions=False.",
+        "Lightning keeps the output of every batch. Each is a view of {used} that pins a storage of {pinned}.",
+    ),
+    Fix(
         "return_no_predictions",
         _owner(Owner.PREDICTIONS),
         "{at_user}pass return_predictions=False to predict, and save each batch with a BasePredictionWriter.",
