@@ -39,6 +39,8 @@ LEAKS = {
     "views": ("targets", "clear_or_bound"),
     "summed_in_training": ("tensors held by a library", "find_cpp_owner"),
     "history": ("history", "clear_or_trim"),
+    "failed_jobs": ("failures", "store_error_text"),
+    "tidied_models": ("listeners", "release_models"),
     "per_user": ("history", "bound_cache"),
     "freed_at_exit": ("previews", "clear_or_bound"),
 }

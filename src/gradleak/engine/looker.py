@@ -122,7 +122,7 @@ class Looker:
         if look.is_post_mortem:
             # What only the interpreter held was there when memory ran out. The error itself has freed it.
             leaks.update((leak.culprit, leak) for leak, _, _ in self._checks.ended if leak.holder.is_unnamed)
-        self._note_ended()
+        self._note_ended(look)
         wasted = {f"{culprit} wasted": self._as_it_waits(leak) for culprit, (leak, _) in self._wasted.items()}
         self._ledger.update("looks", {**wasted, **self._checks.leaks(), **leaks})
 
@@ -179,7 +179,7 @@ class Looker:
             rate = size / max(1, look.interval.steps)
             self._ledger.release(replace(leak, device=device, bytes_per_step=rate, bytes_so_far=size))
 
-    def _note_ended(self) -> None:
+    def _note_ended(self, look: Look) -> None:
         """Graphs that are large and of no use remain a finding when they stop growing, or are freed."""
         graphs = self._holders.holders.graphs
         for culprit, (leak, count) in list(self._wasted.items()):
@@ -187,7 +187,7 @@ class Looker:
             if is_gone or self._was_used(leak):
                 del self._wasted[culprit]
         for leak, was_listed, was_freed in self._checks.ended:
-            if self._is_wasted(leak, was_listed, was_freed):
+            if self._is_wasted(leak, was_listed, was_freed) or (was_listed and was_freed and _is_tidied(leak, look)):
                 earlier, _ = self._wasted.get(leak.culprit, (leak, 0))
                 highest = max(earlier, leak, key=lambda leak: (leak.origin is not None, leak.bytes_so_far))
                 self._wasted[leak.culprit] = replace(highest, has_stopped=True), graphs.get(leak.culprit, 0)
@@ -242,6 +242,12 @@ class Looker:
         if look.validation_batches:
             leak = replace(leak, phase="validation")
         return {} if is_ignored(leak, self._options) else {_key_of(leak): leak}
+
+
+def _is_tidied(leak: Leak, look: Look) -> bool:
+    """Old models that a server frees only as it shuts down have leaked for as long as it ran."""
+    is_shutting_down = look.progress.ended and look.progress.phase not in ("training", "call")
+    return is_shutting_down and leak.holder.model is not None and leak.bytes_so_far >= LARGE_BYTES
 
 
 def _key_of(leak: Leak) -> str:

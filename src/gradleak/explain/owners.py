@@ -50,6 +50,13 @@ def _is_inside(*kinds: type) -> Callable[[Place], bool]:
     return lambda place: any(map(_is(*kinds), place.ancestry()))
 
 
+def _holds_errors(place: Place) -> bool:
+    """An error is often kept in a record, beside the job that it belongs to."""
+    item = place.newest
+    fields = item.values() if type(item) is dict else item if type(item) is tuple else ()
+    return _holds(BaseException)(place) or any(issubclass(type(field), BaseException) for field in list(fields))
+
+
 def _holds(kind: type) -> Callable[[Place], bool]:
     return lambda place: issubclass(type(place.newest), kind)
 
@@ -84,7 +91,7 @@ _OWNERS: tuple[tuple[Owner, Callable[[Place], bool]], ...] = (
     (Owner.FINALIZERS, lambda place: place.obj is vars(weakref.finalize)["_registry"]),
     (Owner.LOG_HANDLERS, _holds(logging.Handler)),
     (Owner.THREADS, _holds(threading.Thread)),
-    (Owner.EXCEPTIONS, _holds(BaseException)),
+    (Owner.EXCEPTIONS, _holds_errors),
     (Owner.STREAM, _is(io.StringIO, io.BytesIO)),
     (Owner.GRADIENT, lambda place: place.name == "grad" and place.parent is not None and _is(Tensor)(place.parent)),
     (Owner.BUFFER, _is_buffer),
