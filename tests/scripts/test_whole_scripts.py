@@ -40,7 +40,6 @@ LEAKS = {
     "summed_in_training": ("tensors held by a library", "find_cpp_owner"),
     "history": ("history", "clear_or_trim"),
     "failed_jobs": ("failures", "store_error_text"),
-    "tidied_models": ("listeners", "release_models"),
     "per_user": ("history", "bound_cache"),
     "freed_at_exit": ("previews", "clear_or_bound"),
 }
@@ -96,6 +95,11 @@ def test_garbage_that_waits_for_a_full_collection_is_no_native_leak():
 def test_graphs_that_autograd_grad_needs_do_not_get_no_grad():
     finding = only(watched("second_order"))
     assert (finding.culprit, finding.fix_id == "no_grad") == ("total", False), str(finding)
+
+
+def test_old_models_that_are_freed_only_at_the_end_are_not_called_released():
+    report = watched("listeners", "--tidy")
+    assert (only(report).fix_id, report.released) == ("release_models", []), str(report)
 
 
 def test_a_full_heap_of_graphs_is_not_called_released():

@@ -1,3 +1,5 @@
+import sys
+
 import torch
 from common import FIXED, mlp
 
@@ -23,3 +25,5 @@ for _ in range(14):
     with torch.no_grad():
         for _ in range(5):
             model(torch.randn(4, 64))
+if "--tidy" in sys.argv:
+    listeners.clear()
