@@ -230,13 +230,13 @@ raise ConnectionResetError
 
 # A dying worker's sockets close before it has ended, so torch's SIGCHLD handler may raise while the report is made.
 KILLS_A_WORKER_SLOWLY = """
-import atexit, multiprocessing, os, signal, time, torch
+import multiprocessing, os, signal, threading, time, torch
 loader = torch.utils.data.DataLoader(torch.ones(100, 4), num_workers=1, multiprocessing_context="fork")
 model, batches = torch.nn.Linear(4, 4), iter(loader)
 for _ in range(5):
     model(next(batches)).sum().backward()
 dying = []
-atexit.register(dying.extend, multiprocessing.active_children())
+threading._register_atexit(dying.extend, multiprocessing.active_children())
 class Reset(ConnectionResetError):
     def __str__(self):
         if dying:

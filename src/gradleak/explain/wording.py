@@ -249,12 +249,12 @@ def _about_search(leak: Leak) -> str:
         return "This line allocates the blocks that survive, as torch's allocator history shows."
     if facts.may_be_garbage:
         return "Objects in reference cycles pile up. Only a full collection frees them, and none has run since."
-    if facts.has_growing_tensors:
-        return "Live tensors pile up too, and the search from them reached no holder."
     if not facts.was_searched:
         return "No search for a holder could be made."
     if not facts.was_search_complete:
         return "The process has more objects than a search visits, so the holder may have been missed."
+    if facts.has_growing_tensors:
+        return "Live tensors pile up too, and the search from them reached no holder."
     return "Your variables and globals, the containers of libraries and all live tensors were ruled out."
 
 
