@@ -83,7 +83,8 @@ class BackwardSearch:
             if is_held_by_c and (self.has_found_root or (leak and leak.cause is not Cause.HELD_BY_C)):
                 group.rise.ending = Ending.MERGED  # So the first answer does not stay behind as a finding.
         group.leak = leak
-        attempt.evidence = self._known_of(group, is_alone)
+        # A new root may hold only the step's own input. If the growth is still unexplained, the search goes on.
+        attempt.evidence = None if is_alone and self.has_found_root else self._known_of(group, is_alone)
 
     def _known_of(self, group: TensorGroup, is_alone: bool) -> tuple[int, bool, bool]:
         assert group.rise is not None
