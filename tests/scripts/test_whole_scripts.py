@@ -81,7 +81,9 @@ def test_large_results_get_a_clause_and_no_all_clear():
 def test_a_tuple_that_a_library_lengthens_is_named_and_is_no_leak():
     pytest.importorskip("transformers")
     report = watched("beam_scores")
-    assert (report.findings, [gone.culprit for gone in report.released]) == ([], ["_beam_search().all_scores"])
+    assert report.findings == [], str(report)
+    # The key-value cache also grows and is released, and the search may meet it first.
+    assert "_beam_search().all_scores" in [gone.culprit for gone in report.released]
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="there the collector has no full collections to wait for")
